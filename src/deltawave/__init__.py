@@ -1,0 +1,36 @@
+"""The gated delta rule (GDN and KDA) on GPUs and CPUs. Importing this loads neither PyTorch nor LLVM."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from deltawave import reference
+    from deltawave.dispatch.ids import PinRefused
+    from deltawave.ops.decode import decode
+    from deltawave.ops.parts import Conv, Gate, Norm
+
+__version__ = "0.1.0"
+__all__ = ["Conv", "Gate", "Norm", "PinRefused", "decode", "reference"]
+
+_HOMES = {
+    "Conv": "ops.parts",
+    "Gate": "ops.parts",
+    "Norm": "ops.parts",
+    "PinRefused": "dispatch.ids",
+    "decode": "ops.decode",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "reference":
+        return importlib.import_module("deltawave.reference")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'deltawave' has no attribute {name!r}")
+    value = globals()[name] = getattr(importlib.import_module(f"deltawave.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,73 @@
+"""LLVM, through llvmlite: a kernel in, PTX or an object file out."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from deltawave.compiler.cpu import CpuLowering
+from deltawave.compiler.ir import Kernel
+from deltawave.compiler.lowering import Lowering
+from deltawave.compiler.nvptx import NvptxLowering
+from deltawave.compiler.targets import Target, cpu_target
+
+LLVM_VERSION: tuple[int, ...] = llvm.llvm_version_info
+
+_LOWERINGS: dict[str, type[Lowering]] = {"nvidia": NvptxLowering, "cpu": CpuLowering}
+_lock = threading.Lock()  # LLVM's global context serves one thread at a time.
+_engines: list[Any] = []  # An engine owns its code, which may be running in any thread until the process ends.
+
+
+@functools.cache
+def host_target() -> Target:
+    return cpu_target(llvm.get_process_triple(), llvm.get_host_cpu_name(), dict(llvm.get_host_cpu_features()))
+
+
+def llvm_ir(kernel: Kernel) -> str:
+    lowering = _LOWERINGS[kernel.target.family](kernel)
+    lowering.define_entry()
+    return str(lowering.module)
+
+
+def compile_kernel(kernel: Kernel, *, assembly: bool = False) -> bytes:
+    """What the target's runtime loads: PTX, or a relocatable object (its text, with `assembly`)."""
+    text = llvm_ir(kernel)
+    with _lock:
+        machine = _machine(kernel.target)
+        module = llvm.parse_assembly(text)
+        module.data_layout = str(machine.target_data)
+        module.verify()
+        # Kernels arrive vectorised and, on a GPU, unrolled: LLVM's own attempts at either only cost time.
+        options = llvm.create_pipeline_tuning_options(speed_level=1)
+        options.loop_vectorization = options.slp_vectorization = options.loop_unrolling = False
+        passes = llvm.create_pass_builder(machine, options)
+        passes.getModulePassManager().run(module, passes)
+        as_text = assembly or kernel.target.family == "nvidia"
+        code: bytes = machine.emit_assembly(module).encode() if as_text else machine.emit_object(module)
+    return code
+
+
+def load_host_function(code: bytes, name: str) -> int:
+    """Map an object file into this process, and return a function's address."""
+    with _lock:
+        engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(host_target()))
+        engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+        engine.finalize_object()
+        _engines.append(engine)
+        return int(engine.get_function_address(name))
+
+
+def _machine(target: Target) -> Any:
+    _initialise()
+    return llvm.Target.from_triple(target.triple).create_target_machine(
+        cpu=target.llvm_cpu, features=target.llvm_features, opt=2, jit=not target.is_gpu
+    )
+
+
+@functools.cache
+def _initialise() -> None:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()

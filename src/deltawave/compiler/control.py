@@ -1,0 +1,76 @@
+"""Run-time control flow and synchronisation. Python's own loops and branches unroll while a kernel is traced."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from deltawave.compiler.ir import BOOL, I32
+from deltawave.compiler.trace import current
+from deltawave.compiler.values import Index, Mask, Value, as_value, emit
+
+
+def thread_id() -> Value:
+    return emit("thread_id", (), I32)
+
+
+def group_id() -> Value:
+    """The workgroup's place in the one-dimensional grid; on the CPU, the task's."""
+    return emit("group_id", (), I32)
+
+
+@contextmanager
+def loop(start: Index, stop: Index, step: int = 1) -> Iterator[Index]:
+    """`for i in range(start, stop, step)` at run time."""
+    if isinstance(start, int) and isinstance(stop, int) and len(range(start, stop, step)) == 1:
+        yield start
+        return
+    counter = emit("loop", [as_value(start, I32), as_value(stop, I32)], I32, 1, step)
+    with current().inside(counter.op):
+        yield counter
+
+
+@contextmanager
+def when(condition: Mask) -> Iterator[None]:
+    if condition is True:
+        yield
+        return
+    with current().inside(emit("when", [as_value(condition, BOOL)]).op):
+        yield
+
+
+class Cell:
+    """A variable: the way to carry a value round a `loop` or out of a `when`."""
+
+    def __init__(self, initial: Value) -> None:
+        self._cell = emit("cell", [initial], initial.dtype, initial.width)
+
+    def get(self) -> Value:
+        return emit("get", [self._cell], self._cell.dtype, self._cell.width)
+
+    def set(self, value: Value) -> None:
+        if (value.dtype, value.width) != (self._cell.dtype, self._cell.width):
+            raise TypeError("a cell keeps the type and the width of its first value")
+        emit("set", [self._cell, value])
+
+
+def barrier() -> None:
+    """Order the workgroup's earlier accesses before its later ones."""
+    emit("barrier")
+
+
+def cluster_barrier() -> None:
+    """A `barrier` that also orders the cluster's earlier loads before its later stores. It publishes no store."""
+    emit("cluster_barrier")
+
+
+def release_successor() -> None:
+    """Let the stream's next kernel start, if it knows to await this one."""
+    if current().target.dependent_launch:
+        emit("release_successor")
+
+
+def await_predecessor() -> None:
+    """Wait until the stream's previous kernel has finished. What was loaded before this may be stale."""
+    if current().target.dependent_launch:
+        emit("await_predecessor")

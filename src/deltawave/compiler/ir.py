@@ -1,0 +1,131 @@
+"""The typed SSA IR: a kernel is a list of operations, of which `loop` and `when` hold further lists."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from enum import Enum
+from functools import cached_property
+from typing import Any, Literal
+
+from deltawave.compiler.targets import Target
+
+
+class DType(Enum):
+    """Arithmetic is in f32, i32 and i64. The 16-bit types are only loaded, converted and stored."""
+
+    BOOL = "bool"
+    I32 = "i32"
+    I64 = "i64"
+    F16 = "f16"
+    BF16 = "bf16"
+    F32 = "f32"
+
+    @property
+    def size(self) -> int:
+        return 1 if self is DType.BOOL else int(self.value[-2:]) // 8
+
+    def __repr__(self) -> str:
+        return self.value
+
+
+BOOL, I32, I64, F16, BF16, F32 = DType
+
+Hint = Literal["default", "streaming", "uncached"]
+"""`streaming` data is not needed again soon; an `uncached` load leaves no copy in the lane's own cache."""
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """Memory that operations address by element. There are no pointers, so every access names what it may touch."""
+
+    name: str
+    dtype: DType
+    space: Literal["global", "shared"] = "global"
+    """Global buffers are arguments. Shared ones belong to a workgroup, or on the CPU to a task."""
+    length: int = 0
+
+
+@dataclass(frozen=True)
+class Access:
+    """The constant part of a load, store or prefetch. Its operands are the offset, the mask and the stored value."""
+
+    buffer: Buffer
+    displacement: int
+    width: int
+    hint: Hint = "default"
+
+    @property
+    def size(self) -> int:
+        return self.width * self.buffer.dtype.size
+
+
+@dataclass(eq=False)
+class Op:
+    """An operation, and the value that it defines: `width` elements of `dtype` in each lane."""
+
+    code: str
+    args: tuple[Op, ...] = ()
+    dtype: DType = BOOL
+    width: int = 1
+    attr: Any = None
+    body: list[Op] = field(default_factory=list)
+
+
+# These depend on their operands alone, so they may be shared, moved or dropped.
+PURE = frozenset(
+    {"const", "scalar", "thread_id", "group_id", "take", "concat", "convert", "bitcast", "select"}
+    | {"add", "sub", "mul", "div", "rem", "neg", "abs", "fma", "exp2", "rcp", "rsqrt"}
+    | {"and", "or", "xor", "shl", "lt", "le", "eq"}
+)
+
+
+def walk(ops: Sequence[Op]) -> Iterator[Op]:
+    for op in ops:
+        yield op
+        yield from walk(op.body)
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """A finished kernel. It is called with the address of each global buffer, then with each scalar."""
+
+    name: str
+    target: Target
+    buffers: tuple[Buffer, ...]
+    scalars: tuple[tuple[str, DType], ...]
+    body: list[Op]
+    threads: int = 1
+    cluster: int = 1
+    max_registers: int = 0
+
+    @cached_property
+    def arguments(self) -> struct.Struct:
+        """The arguments as a C struct."""
+        codes = {I32: "i", I64: "q", F32: "f"}
+        return struct.Struct("@" + "Q" * len(self.buffers) + "".join(codes[dtype] for _, dtype in self.scalars))
+
+    @cached_property
+    def shared(self) -> tuple[Buffer, ...]:
+        used = (op.attr.buffer for op in walk(self.body) if isinstance(op.attr, Access))
+        return tuple(dict.fromkeys(buffer for buffer in used if buffer.space == "shared"))
+
+    @cached_property
+    def awaits_predecessor(self) -> bool:
+        """Only a kernel that waits for the one before it may be launched early."""
+        return any(op.code == "await_predecessor" for op in self.body)
+
+    @cached_property
+    def text(self) -> str:
+        """All that the generated code depends on, readably."""
+        numbers = {op: number for number, op in enumerate(walk(self.body))}
+
+        def lines(ops: Sequence[Op], indent: str) -> Iterator[str]:
+            for op in ops:
+                operands = [f"%{numbers[arg]}" for arg in op.args] + ([] if op.attr is None else [repr(op.attr)])
+                yield f"{indent}%{numbers[op]}: {op.dtype.value}x{op.width} = {op.code} {', '.join(operands)}"
+                yield from lines(op.body, indent + "  ")
+
+        launch = f"threads={self.threads} cluster={self.cluster} max_registers={self.max_registers}"
+        return "\n".join([f"kernel {self.name} {launch}", repr(self.target), repr(self.buffers), *lines(self.body, "")])

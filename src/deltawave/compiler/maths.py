@@ -1,0 +1,93 @@
+"""Elementary functions in f32, within a few units in the last place on every target. NaN stays NaN."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from deltawave.compiler.ir import F32, I32
+from deltawave.compiler.trace import current
+from deltawave.compiler.values import Number, Value, concat, constant, elementwise, select
+
+LOG2_E = math.log2(math.e)
+
+# Minimax fits, lowest power first: 2^x on [-1/2, 1/2] and log(1 + x) / x on [0, 1], to 2e-9 and 4e-8 relative.
+_EXP2 = (1.0, 0.693147203, 0.240226479, 0.0555033247, 0.00961843736, 0.00133988744, 0.000153533618)
+_LOG1P = (
+    *(1.0, -0.49999648, 0.333213226, -0.248571633, 0.191536534),
+    *(-0.137537991, 0.0792044968, -0.0300657684, 0.00536481836),
+)
+
+
+def fma(x: Number, y: Number, z: Number) -> Value:
+    return elementwise("fma", x, y, z)
+
+
+def reciprocal(x: Value) -> Value:
+    return elementwise("rcp", x)
+
+
+def rsqrt(x: Value) -> Value:
+    return elementwise("rsqrt", x)
+
+
+def clamp(x: Value, low: Number, high: Number) -> Value:
+    return select(x < low, low, select(x > high, high, x))
+
+
+def exp2(x: Value) -> Value:
+    """Results too small to be normal numbers are zero."""
+    if current().target.is_gpu:
+        return elementwise("exp2", x)
+    x = clamp(x, -127.0, 128.0)
+    # Adding 1.5 * 2^23 rounds x to a whole number in the low bits, here with the exponent's bias on top.
+    rounder = 1.5 * 2**23 + 127
+    rounded = x + rounder
+    return _polynomial(x - (rounded - rounder), _EXP2) * (rounded.bitcast(I32) << 23).bitcast(F32)
+
+
+def exp(x: Value) -> Value:
+    return exp2(x * LOG2_E)
+
+
+def sigmoid(x: Value) -> Value:
+    return reciprocal(1.0 + exp2(x * -LOG2_E))
+
+
+def silu(x: Value) -> Value:
+    return x * sigmoid(x)
+
+
+def softplus(x: Value) -> Value:
+    """log(1 + e^x). A GPU's logarithm has an absolute error that would swamp the slow decays near x = -15."""
+    tail = exp2(abs(x) * -LOG2_E)
+    return fma(tail, _polynomial(tail, _LOG1P), select(x > 0.0, x, 0.0))
+
+
+def dot(x: Value, y: Value) -> Value:
+    """The inner product of two vectors within a lane, as two chains so that the latencies overlap."""
+    if x.width == 1:
+        return x * y
+    chains = 2 - x.width % 2
+    total = x[:chains] * y[:chains]
+    for start in range(chains, x.width, chains):
+        total = fma(x[start : start + chains], y[start : start + chains], total)
+    return sums([total])
+
+
+def sums(vectors: Sequence[Value]) -> Value:
+    """The sum of each vector, as one vector. Halving them side by side keeps every addition at full width."""
+    count, size = len(vectors), vectors[0].width
+    joined = concat(vectors)
+    while size > 1:
+        half = size // 2
+        low = [vector * size + position for vector in range(count) for position in range(half)]
+        joined, size = joined.take(low) + joined.take(position + half for position in low), half
+    return joined
+
+
+def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    total = constant(coefficients[-1], F32)
+    for coefficient in reversed(coefficients[:-1]):
+        total = fma(total, x, coefficient)
+    return total

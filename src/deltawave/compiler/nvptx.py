@@ -1,0 +1,170 @@
+"""NVIDIA: lowering to PTX, which the driver compiles for the chip at hand."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from llvmlite import ir as ll
+
+from deltawave.compiler.ir import BF16, Access, DType, Op
+from deltawave.compiler.lowering import (
+    FLOAT,
+    INT16,
+    INT32,
+    VOID,
+    LLType,
+    LLValue,
+    Lowering,
+    is_always,
+    llvm_type,
+    vector_of,
+    width_of,
+)
+
+_GLOBAL, _SHARED = 1, 3
+_CACHE_OPERATORS = {"default": "", "streaming": ".cs", "uncached": ".cg"}
+_CONSTRAINTS = {"i1": "b", "i16": "h", "i32": "r", "float": "f"}
+
+
+class NvptxLowering(Lowering):
+    def define_entry(self) -> None:
+        kernel = self.kernel
+        parameters = [ll.PointerType(addrspace=_GLOBAL)] * len(kernel.buffers)
+        parameters += [llvm_type(dtype) for _, dtype in kernel.scalars]
+        function = ll.Function(self.module, ll.FunctionType(VOID, parameters), kernel.name)
+        function.calling_convention = "ptx_kernel"
+        arguments = iter(function.args)
+        self.bases = {buffer: next(arguments) for buffer in kernel.buffers}
+        self.scalars = {name: next(arguments) for name, _ in kernel.scalars}
+        for buffer in kernel.shared:
+            array = ll.ArrayType(llvm_type(buffer.dtype), buffer.length)
+            variable = ll.GlobalVariable(self.module, array, f"shared_{buffer.name}", addrspace=_SHARED)
+            variable.linkage, variable.align, variable.initializer = "internal", 16, array(ll.Undefined)
+            variable.type = ll.PointerType(addrspace=_SHARED)
+            self.bases[buffer] = variable
+        for bound, value in (("maxntidx", kernel.threads), ("maxnreg", kernel.max_registers)):
+            if value:
+                self.module.add_named_metadata("nvvm.annotations", [function, bound, INT32(value)])
+        self.builder = ll.IRBuilder(function.append_basic_block("entry"))
+        self.lower_body(kernel.body)
+        self.builder.ret_void()
+
+    def alignment(self, access: Access) -> int:
+        return access.size
+
+    def widen(self, halves: LLValue, dtype: DType) -> LLValue:
+        builder = self.builder
+        if dtype is not BF16:
+            return self._each(lambda half: self._asm("cvt.f32.f16 $0, $1;", FLOAT, half), halves)
+        if width_of(halves) % 2:
+            return self._each(lambda half: self._asm("mov.b32 $0, {0, $1};", FLOAT, half), halves)
+        # A bf16 is the top half of an f32, so each half of a word takes one instruction.
+        words = self._elements(builder.bitcast(halves, vector_of(INT32, width_of(halves) // 2)))
+        bits = [x for word in words for x in (builder.shl(word, INT32(16)), builder.and_(word, INT32(-65536)))]
+        return self.concat([builder.bitcast(x, FLOAT) for x in bits])
+
+    def narrow(self, floats: LLValue, dtype: DType, quiet_nans: bool) -> LLValue:
+        if width_of(floats) % 2:
+            return self._each(lambda x: self._asm(f"cvt.rn.{dtype.value}.f32 $0, $1;", INT16, x), floats)
+        xs = self._elements(floats)
+        pack = f"cvt.rn.{dtype.value}x2.f32 $0, $2, $1;"
+        words = [self._asm(pack, INT32, low, high) for low, high in zip(xs[::2], xs[1::2], strict=True)]
+        return self.builder.bitcast(self.concat(words), vector_of(INT16, len(xs)))
+
+    def lower_thread_id(self, op: Op) -> LLValue:
+        return self.call("llvm.nvvm.read.ptx.sreg.tid.x", INT32)
+
+    def lower_group_id(self, op: Op) -> LLValue:
+        return self.call("llvm.nvvm.read.ptx.sreg.ctaid.x", INT32)
+
+    def lower_fma(self, op: Op, *args: LLValue) -> LLValue:
+        return self.float_intrinsic("fma", *args)
+
+    def _lower_approximation(self, op: Op, x: LLValue) -> LLValue:
+        instruction = {"exp2": "ex2", "rcp": "rcp", "rsqrt": "rsqrt"}[op.code]
+        return self._each(lambda element: self._asm(f"{instruction}.approx.ftz.f32 $0, $1;", FLOAT, element), x)
+
+    lower_exp2 = lower_rcp = lower_rsqrt = _lower_approximation
+
+    def lower_exchange(self, op: Op, x: LLValue) -> LLValue:
+        name, every_lane, last_lane = f"llvm.nvvm.{op.attr.instruction}.f32", INT32(-1), INT32(31)
+        return self._each(lambda one: self.call(name, FLOAT, every_lane, one, INT32(op.attr.control), last_lane), x)
+
+    def lower_barrier(self, op: Op) -> None:
+        self.call("llvm.nvvm.barrier0", VOID)
+
+    def lower_cluster_barrier(self, op: Op) -> None:
+        # The workgroup's barrier settles its loads. A releasing arrival would add a fence across the whole chip.
+        self.lower_barrier(op)
+        self._effect("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;", VOID)
+
+    def lower_release_successor(self, op: Op) -> None:
+        self._effect("griddepcontrol.launch_dependents;", VOID)
+
+    def lower_await_predecessor(self, op: Op) -> None:
+        self._effect("griddepcontrol.wait;", VOID)
+
+    # Global accesses are written out: LLVM has no predicated or hinted form of them, and would branch instead.
+
+    def lower_load(self, op: Op, offset: LLValue, mask: LLValue) -> LLValue:
+        if op.attr.buffer.space == "shared":
+            return super().lower_load(op, offset, mask)
+        word, count, suffix = _words(op.attr)
+        text = f"ld.global{suffix} {_register_list(0, count)}, [${count}];"
+        operands = [self.address(op.attr, offset)]
+        if not is_always(op.args[1]):
+            zeros = "".join(f"mov.b{word.width} ${i}, 0; " for i in range(count))
+            text, operands = f"{zeros}@${count + 1} {text}", [*operands, mask]
+        words = self._effect(text, word if count == 1 else ll.LiteralStructType([word] * count), *operands)
+        if count > 1:
+            words = self.concat([self.builder.extract_value(words, i) for i in range(count)])
+        return self.builder.bitcast(words, llvm_type(op.dtype, op.width))
+
+    def lower_store(self, op: Op, offset: LLValue, mask: LLValue, value: LLValue) -> None:
+        if op.attr.buffer.space == "shared":
+            super().lower_store(op, offset, mask, value)
+            return
+        word, count, suffix = _words(op.attr)
+        words = self._elements(self.builder.bitcast(value, vector_of(word, count)))
+        self._guarded(op, f"st.global{suffix} [$0], {_register_list(1, count)};", offset, mask, words)
+
+    def lower_prefetch(self, op: Op, offset: LLValue, mask: LLValue) -> None:
+        bulk = f"cp.async.bulk.prefetch.L2.global [$0], {op.attr.size};"
+        self._guarded(op, bulk if op.attr.width > 1 else "prefetch.global.L2 [$0];", offset, mask, [])
+
+    def _guarded(self, op: Op, text: str, offset: LLValue, mask: LLValue, words: Sequence[LLValue]) -> None:
+        operands = [self.address(op.attr, offset), *words]
+        if not is_always(op.args[1]):
+            text, operands = f"@${len(operands)} {text}", [*operands, mask]
+        self._effect(text, VOID, *operands)
+
+    def _effect(self, text: str, result: LLType, *args: LLValue) -> LLValue:
+        return self._asm(text, result, *args, touches_memory=True)
+
+    def _asm(self, text: str, result: LLType, *args: LLValue, touches_memory: bool = False) -> LLValue:
+        results = [] if result == VOID else getattr(result, "elements", [result])
+        constraints = [f"={_CONSTRAINTS[str(kind)]}" for kind in results]
+        constraints += ["l" if isinstance(arg.type, ll.PointerType) else _CONSTRAINTS[str(arg.type)] for arg in args]
+        constraints += ["~{memory}"] if touches_memory else []
+        signature = ll.FunctionType(result, [arg.type for arg in args])
+        call = self.builder.asm(signature, text, ",".join(constraints), args, side_effect=touches_memory)
+        if not touches_memory:
+            call.attributes.add("readnone")
+        return call
+
+    def _elements(self, vector: LLValue) -> list[LLValue]:
+        return [self.take(vector, [position]) for position in range(width_of(vector))]
+
+    def _each(self, function: Callable[[LLValue], LLValue], vector: LLValue) -> LLValue:
+        return self.concat([function(element) for element in self._elements(vector)])
+
+
+def _words(access: Access) -> tuple[LLType, int, str]:
+    """The register type, the number of registers and the instruction's suffix for a global access."""
+    word, count = (INT16, 1) if access.size == 2 else (INT32, access.size // 4)
+    return word, count, f"{_CACHE_OPERATORS[access.hint]}{f'.v{count}' if count > 1 else ''}.b{word.width}"
+
+
+def _register_list(first: int, count: int) -> str:
+    registers = ", ".join(f"${first + i}" for i in range(count))
+    return registers if count == 1 else f"{{{registers}}}"

@@ -1,0 +1,191 @@
+"""The simulator's lanes. Each value is an array with a row for every thread, and a mask says which are running."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+
+from deltawave.compiler.ir import BF16, Buffer, Kernel, Op, walk
+from deltawave.compiler.simulator.faults import KernelFault, Touch, check_dependent_launch, check_races
+from deltawave.compiler.simulator.memory import NUMPY_TYPES, Array, Memory
+
+_THREADS_AT_ONCE = 1 << 15
+_TINY = np.finfo(np.float32).tiny
+
+
+def _flush(x: Array) -> Array:
+    """A GPU's approximations take and give no subnormal numbers."""
+    return np.where(abs(x) < _TINY, x * 0, x)
+
+
+_ELEMENTWISE: dict[str, Callable[..., Array]] = {
+    "add": np.add,
+    "sub": np.subtract,
+    "mul": np.multiply,
+    "div": np.floor_divide,
+    "rem": np.remainder,
+    "neg": np.negative,
+    "abs": np.abs,
+    "and": np.bitwise_and,
+    "or": np.bitwise_or,
+    "xor": np.bitwise_xor,
+    "shl": np.left_shift,
+    "lt": np.less,
+    "le": np.less_equal,
+    "eq": np.equal,
+    "select": np.where,
+    "fma": lambda x, y, z: (x.astype(np.float64) * y + z).astype(np.float32),
+    "exp2": lambda x: _flush(np.exp2(x)),
+    "rcp": lambda x: _flush(1 / _flush(x)),
+    "rsqrt": lambda x: 1 / np.sqrt(_flush(x)),
+}
+
+
+def simulate(kernel: Kernel, grid: int, regions: Sequence[tuple[int, int]], scalars: Mapping[str, float]) -> None:
+    """Run `grid` workgroups on host memory; `regions` holds the address and the size in bytes of each buffer."""
+    check_dependent_launch(kernel)
+    if grid % kernel.cluster:
+        raise KernelFault(f"a grid of {grid} workgroups is not made of clusters of {kernel.cluster}")
+    memories = {b: Memory.of_argument(b, *region) for b, region in zip(kernel.buffers, regions, strict=True)}
+    stored = {op.attr.buffer for op in walk(kernel.body) if op.code == "store"}
+    written = [memory for buffer, memory in memories.items() if buffer in stored]
+    watched = {buffer for buffer, memory in memories.items() if any(map(memory.overlaps, written))} | {*kernel.shared}
+    batch = max(1, _THREADS_AT_ONCE // (kernel.threads * kernel.cluster)) * kernel.cluster
+    for first in range(0, grid, batch):
+        groups = range(first, min(grid, first + batch))
+        shared = {buffer: Memory.of_workgroups(buffer, len(groups)) for buffer in kernel.shared}
+        with np.errstate(all="ignore"):
+            _Workgroups(kernel, groups, memories | shared, watched, scalars).run(kernel.body)
+        for memory in shared.values():
+            check_races(memory.touches, kernel)
+    for memory in written:
+        check_races([touch for other in memories.values() if other.overlaps(memory) for touch in other.touches], kernel)
+
+
+class _Workgroups:
+    """Some workgroups in lockstep. The operation `x` is run by the method `_x`."""
+
+    def __init__(
+        self,
+        kernel: Kernel,
+        groups: range,
+        memories: Mapping[Buffer, Memory],
+        watched: set[Buffer],
+        scalars: Mapping[str, float],
+    ) -> None:
+        self.kernel, self.memories, self.watched, self.scalars = kernel, memories, watched, scalars
+        self.threads = np.arange(groups.start * kernel.threads, groups.stop * kernel.threads)
+        self.running: Array = np.ones(len(self.threads), bool)
+        self.barriers, self.cluster_barriers = np.zeros_like(self.threads), np.zeros_like(self.threads)
+        self.values: dict[Op, Array] = {}
+
+    def run(self, ops: Sequence[Op]) -> None:
+        for op in ops:
+            args = [self.values[arg] for arg in op.args]
+            result = (
+                _ELEMENTWISE[op.code](*args) if op.code in _ELEMENTWISE else getattr(self, f"_{op.code}")(op, *args)
+            )
+            if result is not None:
+                self.values[op] = result
+
+    def _const(self, op: Op, number: float | None = None) -> Array:
+        element = np.array(op.attr if number is None else number, NUMPY_TYPES[op.dtype])
+        return np.broadcast_to(element, (len(self.threads), op.width))
+
+    def _scalar(self, op: Op) -> Array:
+        return self._const(op, self.scalars[op.attr])
+
+    def _thread_id(self, op: Op) -> Array:
+        return (self.threads % self.kernel.threads).astype(np.int32)[:, None]
+
+    def _group_id(self, op: Op) -> Array:
+        return (self.threads // self.kernel.threads).astype(np.int32)[:, None]
+
+    def _take(self, op: Op, x: Array) -> Array:
+        return x[:, list(op.attr)]
+
+    def _concat(self, op: Op, *parts: Array) -> Array:
+        return np.concatenate(parts, axis=1)
+
+    def _bitcast(self, op: Op, x: Array) -> Array:
+        return x.view(NUMPY_TYPES[op.dtype])
+
+    def _convert(self, op: Op, x: Array) -> Array:
+        if op.args[0].dtype is BF16:
+            return (x.astype(np.uint32) << 16).view(np.float32)
+        if op.dtype is BF16:
+            bits = x.view(np.uint32)
+            return np.where(np.isnan(x), 0x7FFF, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16)
+        return x.astype(NUMPY_TYPES[op.dtype])
+
+    def _exchange(self, op: Op, x: Array) -> Array:
+        wave = self.kernel.target.wave_size
+        self._require_together(wave, "a cross-lane operation")
+        return x.reshape(-1, wave, op.width)[:, [op.attr.source(lane) for lane in range(wave)]].reshape(x.shape)
+
+    def _load(self, op: Op, offset: Array, mask: Array) -> Array:
+        lanes, cells = self._touch(op, offset, mask)
+        loaded = np.zeros((len(self.threads), op.width), NUMPY_TYPES[op.dtype])
+        loaded[lanes] = self.memories[op.attr.buffer].read(cells, op.width)
+        return loaded
+
+    def _store(self, op: Op, offset: Array, mask: Array, value: Array) -> None:
+        lanes, cells = self._touch(op, offset, mask)
+        self.memories[op.attr.buffer].write(cells, value[lanes])
+
+    def _prefetch(self, op: Op, offset: Array, mask: Array) -> None:
+        self._touch(op, offset, mask)
+
+    def _touch(self, op: Op, offset: Array, mask: Array) -> tuple[Array, Array]:
+        access, lanes = op.attr, np.flatnonzero(self.running & mask[:, 0])
+        memory = self.memories[access.buffer]
+        offsets = offset[lanes, 0].astype(np.int64) + access.displacement
+        cells = memory.locate(op.code, access, offsets, lanes // self.kernel.threads)
+        if op.code != "prefetch" and access.buffer in self.watched:
+            who = self.threads[lanes], self.barriers[lanes], self.cluster_barriers[lanes]
+            touch = Touch(access.buffer.name, op.code == "store", access.size, memory.addresses(cells), *who)
+            memory.touches.append(touch)
+        return lanes, cells
+
+    def _cell(self, op: Op, initial: Array) -> Array:
+        return initial
+
+    def _get(self, op: Op, cell: Array) -> Array:
+        return cell
+
+    def _set(self, op: Op, cell: Array, value: Array) -> None:
+        self.values[op.args[0]] = np.where(self.running[:, None], value, cell)
+
+    def _when(self, op: Op, condition: Array) -> bool:
+        outer = self.running
+        self.running = outer & condition[:, 0]
+        entered = bool(self.running.any())
+        if entered:
+            self.run(op.body)
+        self.running = outer
+        return entered
+
+    def _loop(self, op: Op, start: Array, stop: Array) -> None:
+        self.values[op] = start
+        while self._when(op, self.values[op] < stop):
+            self.values[op] = self.values[op] + op.attr
+
+    def _barrier(self, op: Op) -> None:
+        self._require_together(self.kernel.threads, "a barrier")
+        self.barriers = self.barriers + self.running
+
+    def _cluster_barrier(self, op: Op) -> None:
+        self._require_together(self.kernel.threads * self.kernel.cluster, "a cluster's barrier")
+        self._barrier(op)
+        self.cluster_barriers = self.cluster_barriers + self.running
+
+    def _release_successor(self, op: Op) -> None:
+        """Launches never overlap here; `check_dependent_launch` covers what could go wrong if they did."""
+
+    _await_predecessor = _release_successor
+
+    def _require_together(self, count: int, what: str) -> None:
+        running = self.running.reshape(-1, count)
+        if (running.any(axis=1) != running.all(axis=1)).any():
+            raise KernelFault(f"{what} is reached by only some of its {count} threads")

@@ -1,0 +1,147 @@
+"""Strided views of memory, through which kernels load and store."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+from deltawave.compiler.ir import BOOL, I32, I64, Access, Buffer, DType, Hint
+from deltawave.compiler.trace import current
+from deltawave.compiler.values import Index, Mask, Value, as_value, concat, constant, emit, scalar_argument
+
+
+@dataclass(frozen=True)
+class Operand:
+    """What is known of a tensor argument when its kernel is compiled."""
+
+    dtype: DType
+    strides: tuple[int | None, ...]
+    """In elements. None is given at the launch, as the scalar `stride_name(tensor, axis)`."""
+    aligned: bool = False
+    """Each stretch of adjacent elements starts on a 16-byte boundary."""
+    compact: bool = False
+    """Every offset fits in 32 bits."""
+
+
+def stride_name(tensor: str, axis: int) -> str:
+    return f"{tensor}_stride{axis}"
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """Indexing drops leading axes. An offset's constant part is kept apart, to become an immediate displacement."""
+
+    buffer: Buffer
+    strides: tuple[Index, ...]
+    aligned: bool
+    offset_type: DType
+    offset: Index = 0
+    displacement: int = 0
+
+    @staticmethod
+    def argument(name: str, operand: Operand) -> Tensor:
+        buffer = Buffer(name, operand.dtype)
+        current().buffers.append(buffer)
+        offset_type = I32 if operand.compact else I64
+        strides = tuple(
+            scalar_argument(stride_name(name, axis), offset_type) if stride is None else stride
+            for axis, stride in enumerate(operand.strides)
+        )
+        return Tensor(buffer, strides, operand.aligned or not current().target.is_gpu, offset_type)
+
+    @staticmethod
+    def shared(name: str, dtype: DType, *shape: int) -> Tensor:
+        strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+        return Tensor(Buffer(name, dtype, "shared", math.prod(shape)), strides, aligned=True, offset_type=I32)
+
+    @property
+    def dtype(self) -> DType:
+        return self.buffer.dtype
+
+    @property
+    def transposed(self) -> Tensor:
+        return replace(self, strides=self.strides[::-1])
+
+    @property
+    def flattened(self) -> Tensor:
+        """Only of a tensor without gaps."""
+        return replace(self, strides=(1,))
+
+    def __getitem__(self, indices: Index | tuple[Index, ...]) -> Tensor:
+        view = self
+        for index in indices if isinstance(indices, tuple) else (indices,):
+            view = replace(view.starting_at(index), strides=view.strides[1:])
+        return view
+
+    def starting_at(self, index: Index) -> Tensor:
+        """`self[index:]`."""
+        stride = self.strides[0]
+        variable, fixed = _split_constant(index)
+        offset, displacement = self.offset, self.displacement
+        if variable is not None and (isinstance(stride, Value) or stride):
+            offset = offset + variable.to(self.offset_type) * stride
+        if isinstance(stride, int):
+            displacement += fixed * stride
+        elif fixed:
+            offset = offset + stride * fixed
+        return replace(self, offset=offset, displacement=displacement)
+
+    def has_strides(self, *strides: int) -> bool:
+        return all(isinstance(stride, int) for stride in self.strides) and self.strides == strides
+
+    def load(self, width: int = 1, *, mask: Mask = True, hint: Hint = "default") -> Value:
+        """The first `width` elements, zero where `mask` is false. Their index is a multiple of `width`."""
+        return concat(view._load(run, mask, hint) for view, run in self._runs(width))
+
+    def store(self, value: Value, *, mask: Mask = True, hint: Hint = "default") -> None:
+        start = 0
+        for view, run in self._runs(value.width):
+            view._access("store", run, mask, hint, value[start : start + run].to(self.dtype))
+            start += run
+
+    def prefetch(self, count: int = 1, *, mask: Mask = True) -> None:
+        """Ask for `count` adjacent elements to be brought near. It may do nothing."""
+        self._access("prefetch", count, mask, "default")
+
+    def _runs(self, width: int) -> list[tuple[Tensor, int]]:
+        """Split `width` elements into the widest accesses that the layout and the target allow."""
+        if width == 1:
+            return [(self, 1)]
+        target = current().target
+        run = 1
+        if self.aligned and self.has_strides(1):
+            run = math.gcd(width, target.vector_bytes // self.dtype.size) if target.is_gpu else width
+        return [(self.starting_at(start), run) for start in range(0, width, run)]
+
+    def _load(self, width: int, mask: Mask, hint: Hint) -> Value:
+        if current().prefetching:
+            self.prefetch(mask=mask)
+            return constant(0, self.dtype, width)
+        return self._access("load", width, mask, hint)
+
+    def _access(self, code: str, width: int, mask: Mask, hint: Hint, *stored: Value) -> Value:
+        operands = [as_value(self.offset, self.offset_type), as_value(mask, BOOL), *stored]
+        result = (self.dtype, width) if code == "load" else (BOOL, 1)
+        return emit(code, operands, *result, Access(self.buffer, self.displacement, width, hint))
+
+
+@contextmanager
+def prefetching() -> Iterator[None]:
+    """Turn each load into a prefetch, so that the code that reads a kernel's inputs can also announce them."""
+    current().prefetching = True
+    yield
+    current().prefetching = False
+
+
+def _split_constant(index: Index) -> tuple[Value | None, int]:
+    if isinstance(index, int):
+        return None, index
+    op = index.op
+    if op.code == "const":
+        return None, op.attr
+    if op.code == "add" and op.args[1].code == "const":
+        variable, fixed = _split_constant(Value(op.args[0]))
+        return variable, fixed + op.args[1].attr
+    return index, 0

@@ -1,0 +1,68 @@
+"""Recording a kernel: while a `Trace` is open, the kernel language appends its operations to it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any
+
+from deltawave.compiler.ir import BOOL, F16, PURE, Buffer, DType, Kernel, Op, walk
+from deltawave.compiler.passes import hoist_loads, remove_dead, sink_into_branches
+from deltawave.compiler.targets import Target
+
+_open: ContextVar[Trace] = ContextVar("trace")
+
+
+def current() -> Trace:
+    return _open.get()
+
+
+class Trace:
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.buffers: list[Buffer] = []
+        self.prefetching = False
+        self._body: list[Op] = []
+        self._known: dict[tuple[Any, ...], Op] = {}
+
+    def __enter__(self) -> Trace:
+        self._token = _open.set(self)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        _open.reset(self._token)
+
+    def emit(self, code: str, args: tuple[Op, ...] = (), dtype: DType = BOOL, width: int = 1, attr: Any = None) -> Op:
+        """Append an operation, or return its twin if it is pure and already in scope."""
+        key = (code, args, dtype, width, repr(attr)) if code in PURE else None  # repr tells 0.0 from -0.0
+        if key in self._known:
+            return self._known[key]
+        op = Op(code, args, dtype, width, attr)
+        self._body.append(op)
+        if key is not None:
+            self._known[key] = op
+        return op
+
+    @contextmanager
+    def inside(self, op: Op) -> Iterator[None]:
+        outer = self._body, self._known
+        self._body, self._known = op.body, dict(self._known)
+        yield
+        self._body, self._known = outer
+
+    def finish(self, name: str, *, threads: int = 1, cluster: int = 1, max_registers: int = 0) -> Kernel:
+        target = self.target
+        if threads > target.max_threads or threads % target.wave_size:
+            raise ValueError(f"{target.name} runs whole waves of up to {target.max_threads} threads, not {threads}")
+        if cluster > target.max_cluster:
+            raise ValueError(f"{target.name} has clusters of at most {target.max_cluster} workgroups, not {cluster}")
+        halves = [buffer.name for buffer in self.buffers if buffer.dtype is F16]
+        if halves and not target.converts_f16:
+            raise TypeError(f"{halves[0]} is float16, which needs a processor with F16C; use bfloat16 or float32")
+        body = remove_dead(self._body)
+        if target.is_gpu:
+            body = hoist_loads(sink_into_branches(body))
+        scalars = {op.attr: op.dtype for op in walk(body) if op.code == "scalar"}
+        widest_first = sorted(scalars.items(), key=lambda scalar: (-scalar[1].size, scalar[0]))
+        return Kernel(name, target, tuple(self.buffers), tuple(widest_first), body, threads, cluster, max_registers)
