@@ -1,0 +1,1 @@
+"""One way to launch a kernel, over CUDA, the CPU and the simulator."""

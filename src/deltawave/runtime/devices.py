@@ -1,0 +1,53 @@
+"""From a tensor's device to its runtime."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+import torch
+
+from deltawave.runtime.cpu import CpuRuntime
+from deltawave.runtime.cuda import CudaRuntime
+from deltawave.runtime.interface import Runtime
+
+forced_runtime: ContextVar[Runtime | None] = ContextVar("forced_runtime", default=None)
+
+
+def runtime_for(device: torch.device) -> Runtime:
+    forced = forced_runtime.get()
+    if forced is None:
+        return _own_runtime(device)
+    if forced.device != str(device):
+        raise ValueError(f"the tensors are on {device}; {forced.name} needs them on {forced.device}")
+    return forced
+
+
+@contextmanager
+def running_on(runtime: Runtime) -> Iterator[None]:
+    """Send this thread's calls to another runtime than their device's own, such as the simulator."""
+    token = forced_runtime.set(runtime)
+    try:
+        yield
+    finally:
+        forced_runtime.reset(token)
+
+
+@functools.cache
+def _own_runtime(device: torch.device) -> Runtime:
+    if device.type == "cpu":
+        return CpuRuntime()
+    if device.type == "cuda" and torch.version.hip is None:
+        return CudaRuntime(device.index, dependent_launch=_dependent_launch_wanted())
+    kind = "an AMD GPU" if device.type == "cuda" else str(device)
+    raise ValueError(f"the tensors are on {kind}; deltawave needs them on the CPU or an NVIDIA GPU")
+
+
+def _dependent_launch_wanted() -> bool:
+    setting = os.environ.get("DELTAWAVE_DEPENDENT_LAUNCH") or "1"
+    if setting not in ("0", "1"):
+        raise ValueError(f"DELTAWAVE_DEPENDENT_LAUNCH is {setting!r}; it needs to be 0 or 1")
+    return setting == "1"

@@ -1,0 +1,61 @@
+"""What every back end offers."""
+
+from __future__ import annotations
+
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+from deltawave.compiler.ir import Kernel
+from deltawave.compiler.targets import Target
+
+Launch: TypeAlias = Callable[[Sequence[int]], None]
+"""Runs a kernel on the buffers at these addresses."""
+
+
+class Runtime(ABC):
+    """A device. `device` is PyTorch's name for the memory that its kernels take."""
+
+    def __init__(self, target: Target, device: str, name: str) -> None:
+        self.target, self.device, self.name = target, device, name
+        self.compiles_ahead = True
+        """Whether a layer's first call also compiles what its later ones may need. A sweep has no use for that."""
+        self._loaded: dict[Kernel, Any] = {}
+        self._loading = threading.Lock()
+
+    def load(self, kernels: Sequence[Kernel]) -> None:
+        """Compile whichever of these are new, so that launching them later compiles nothing."""
+        with self._loading:
+            for kernel in kernels:
+                if kernel not in self._loaded:
+                    self._loaded[kernel] = self._load(kernel)
+
+    def bind(self, kernel: Kernel, grid: int, scalars: Mapping[str, float], sizes: Sequence[int]) -> Launch:
+        """Fix all of a launch but its addresses. `sizes` are the bytes that each buffer spans."""
+        self.load([kernel])
+        return self._bind(kernel, self._loaded[kernel], grid, scalars, sizes)
+
+    @abstractmethod
+    def _load(self, kernel: Kernel) -> Any: ...
+
+    @abstractmethod
+    def _bind(
+        self, kernel: Kernel, function: Any, grid: int, scalars: Mapping[str, float], sizes: Sequence[int]
+    ) -> Launch: ...
+
+    def record(self, work: Callable[[], object]) -> Callable[[], object]:
+        """A way to repeat `work` that leaves out as much of the host's part as the device allows."""
+        return work
+
+    def time(self, work: Callable[[], object]) -> float:
+        """The seconds that the device spends on `work`."""
+        start = time.perf_counter()
+        work()
+        return time.perf_counter() - start
+
+
+def pack_arguments(kernel: Kernel, scalars: Mapping[str, float]) -> bytes:
+    """The kernel's arguments, with room at the front for the addresses."""
+    return kernel.arguments.pack(*[0] * len(kernel.buffers), *(scalars[name] for name, _ in kernel.scalars))
