@@ -1,0 +1,1 @@
+"""From a request to a configuration: ids, pins, and the tables of measured defaults."""

@@ -1,0 +1,54 @@
+"""Configuration ids, such as `nw4_wtk16_bpv1+conv_once+state_load_hint=streaming`.
+
+An id names the tile and the knobs that are not at their default, so a new knob changes no id.
+This is version 1 of the format: it may be written with the prefix `v1:`, and a later one would have to carry its own.
+"""
+
+from __future__ import annotations
+
+import re
+
+from deltawave.kernels.config import Config, Setting, Tile
+from deltawave.kernels.knobs import KNOBS
+
+CPU_ID = "cpu"
+"""The CPU's schedule has neither tiles nor knobs, and this one configuration."""
+
+_TILE = re.compile(r"nw([0-9]{1,4})_wtk([0-9]{1,4})_bpv([0-9]{1,4})")
+_VERSION = re.compile(r"v([0-9]+):")
+
+
+class PinRefused(ValueError):
+    """A pinned configuration is malformed, unknown, or illegal for the call. A pin never falls back."""
+
+
+def format_id(config: Config) -> str:
+    knobs = (name if value is True else f"{name}={value}" for name, value in config.settings)
+    return "+".join(["nw{}_wtk{}_bpv{}".format(*config.tile), *knobs])
+
+
+def parse_id(text: str) -> Config:
+    def refuse(reason: str) -> PinRefused:
+        return PinRefused(f"config {text[:200]!r}: {reason}")
+
+    body = text.strip()
+    if version := _VERSION.match(body):
+        if version[1] != "1":
+            raise refuse("the id's format is not one that this release reads, which is v1")
+        body = body[version.end() :]
+    head, *items = body.split("+")
+    tile = _TILE.fullmatch(head)
+    if tile is None:
+        raise refuse("an id starts with a tile, such as nw4_wtk16_bpv1; `deltawave configs` lists them")
+    settings: dict[str, Setting] = {}
+    for item in items:
+        name, has_value, spelling = item.partition("=")
+        if name not in KNOBS:
+            raise refuse(f"there is no knob {name[:40]!r}; the knobs are {', '.join(KNOBS)}")
+        if name in settings:
+            raise refuse(f"{name} is given twice")
+        spellings = {str(value).lower(): value for value in KNOBS[name].values}
+        if (value := spellings.get(spelling if has_value else "true")) is None:
+            raise refuse(f"{name} needs one of the values {', '.join(spellings)}")
+        settings[name] = value
+    return Config.of(Tile(*map(int, tile.groups())), settings)

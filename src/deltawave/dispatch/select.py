@@ -1,0 +1,90 @@
+"""Choosing a GPU configuration: the pin if there is one, else the table's rows, else their nearest legal kin."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from deltawave.compiler.targets import Target
+from deltawave.dispatch.ids import CPU_ID, PinRefused, parse_id
+from deltawave.dispatch.space import legal_tiles, resolve
+from deltawave.dispatch.table import Band, Case, Table, table_for
+from deltawave.kernels.config import Config, Tile
+from deltawave.kernels.knobs import KNOBS
+from deltawave.kernels.request import Request
+from deltawave.kernels.spec import Spec
+
+AUTO = "auto"
+_COALESCED_BYTES = 64
+
+
+@dataclass(frozen=True)
+class Choice:
+    spec: Spec
+    dropped: tuple[str, ...]
+    max_batch: int | None
+    reason: str
+
+
+def choose(request: Request, target: Target, pin: str | None = None) -> tuple[Choice, ...]:
+    """A choice for each range of batch sizes, smallest first. All of them give the same bits."""
+    if pin not in (None, AUTO):
+        spec, dropped = resolve(request, target, parse_id(str(pin)))
+        return (Choice(spec, tuple(dropped), None, "pinned"),)
+    table = table_for(target, Case.of(request))
+    bands = table.rows[Case.of(request)]
+    reason = (
+        f"the {table.origin} table for {table.target}" if table.origin == "shipped" else f"the table {table.origin}"
+    )
+    if table.target != target.name:
+        reason = f"borrowed from {reason}; not measured on {target.name}"
+    if not all(_suits(request, target, band.config.tile) for band in bands):
+        bands = _fall_back(request, target, table, bands)
+        reason += "; its tile does not suit this head size or layout, so one was chosen by register footprint"
+    choices = tuple(_choice(request, target, table, band, reason) for band in bands)
+    same_bits = len({choice.spec.rounding for choice in choices}) == 1
+    return choices if same_bits and target.family == "nvidia" else choices[-1:]
+
+
+def for_batch(choices: Sequence[Choice], batch: int) -> Choice:
+    return next(choice for choice in choices if choice.max_batch is None or batch <= choice.max_batch)
+
+
+def check_cpu_pin(pin: str | None) -> None:
+    if pin not in (None, AUTO, CPU_ID):
+        parse_id(str(pin))
+        raise PinRefused(f"config {pin!r} is a GPU's; the CPU has no tiles, and the one configuration {CPU_ID!r}")
+
+
+def _choice(request: Request, target: Target, table: Table, band: Band, reason: str) -> Choice:
+    as_measured = (request.key_dim, request.value_dim) == table.head_size and request.layout == "dk"
+    knobs = {name: value for name, value in band.config.settings if as_measured or not KNOBS[name].is_occupancy}
+    spec, _ = resolve(request, target, Config.of(band.config.tile, knobs))
+    return Choice(spec, tuple(name for name in band.config.knobs if not spec.config.has(name)), band.max_batch, reason)
+
+
+def _suits(request: Request, target: Target, tile: Tile) -> bool:
+    if request.layout == "dv" or tile not in legal_tiles(request, target):
+        return False
+    return Spec(request, target, Config(tile)).fits_registers
+
+
+def _fall_back(request: Request, target: Target, table: Table, bands: Sequence[Band]) -> tuple[Band, ...]:
+    """The tiles that fit the registers and coalesce, with a lane's load as near as can be to the measured one."""
+    specs = [Spec(request, target, Config(tile)) for tile in legal_tiles(request, target)]
+
+    def nearest(candidates: list[Spec], measured: Tile) -> Tile:
+        elements = math.prod(table.head_size) / (measured.parts * measured.waves * target.wave_size)
+
+        def distance(spec: Spec) -> tuple[float, ...]:
+            span = target.wave_size // spec.tile.row_lanes * spec.row_run * request.state.size
+            scattered = max(0, _COALESCED_BYTES - span) if request.layout == "dv" else 0
+            load, size = math.log(spec.rows * spec.columns / elements), math.log(spec.tile.waves / measured.waves)
+            return not spec.fits_registers, scattered, spec.columns, abs(load), abs(size)
+
+        return min(candidates, key=distance).tile
+
+    row_lanes = nearest(specs, bands[-1].config.tile).row_lanes  # One value for all, so that the bits agree.
+    alike = [spec for spec in specs if spec.tile.row_lanes == row_lanes]
+    return tuple(Band(band.max_batch, replace(band.config, tile=nearest(alike, band.config.tile))) for band in bands)

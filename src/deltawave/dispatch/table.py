@@ -1,0 +1,123 @@
+"""Tables of defaults: a JSON file for each target, with a row per gate kind, fusion, state width and batch range."""
+
+from __future__ import annotations
+
+import functools
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from deltawave.compiler.targets import Target
+from deltawave.dispatch.ids import format_id, parse_id
+from deltawave.kernels.config import Config
+from deltawave.kernels.request import Kind, Request
+
+FORMAT = 1
+SHIPPED = Path(__file__).with_name("tables")
+_MAX_BYTES = 1 << 20
+_LENDERS = {"nvidia": "sm_90"}
+
+
+class Case(NamedTuple):
+    """All that selects a table's rows, the batch aside."""
+
+    kind: Kind
+    fused: bool
+    state_bits: int
+
+    @staticmethod
+    def of(request: Request) -> Case:
+        return Case(request.kind, request.fused, 8 * request.state.size)
+
+    def __str__(self) -> str:
+        return f"{self.kind}-{'fused' if self.fused else 'plain'}-{self.state_bits}"
+
+
+CASES = tuple(Case(kind, fused, bits) for kind in ("gdn", "kda") for fused in (False, True) for bits in (16, 32))
+
+
+class Band(NamedTuple):
+    max_batch: int | None
+    config: Config
+
+
+@dataclass(frozen=True)
+class Table:
+    target: str
+    head_size: tuple[int, int]
+    """DK and DV of the measurement."""
+    measured: Mapping[str, Any]
+    """How, for people to read."""
+    rows: Mapping[Case, tuple[Band, ...]]
+    origin: str = ""
+
+    def to_json(self) -> str:
+        rows = [
+            {"gate": case.kind, "fused": case.fused, "state_bits": case.state_bits}
+            | {"max_batch": band.max_batch, "id": format_id(band.config)}
+            for case, bands in self.rows.items()
+            for band in bands
+        ]
+        fields = {"format": FORMAT, "target": self.target, "head_size": self.head_size, "measured": self.measured}
+        return json.dumps(fields | {"rows": rows}, indent=2) + "\n"
+
+
+def table_for(target: Target, case: Case) -> Table:
+    """The user's table if it has the case, else the target's own, else the one that it borrows."""
+    if path := os.environ.get("DELTAWAVE_TABLE"):
+        table = _read_once(Path(path).expanduser())
+        if table.target != target.name:
+            raise ValueError(f"DELTAWAVE_TABLE names {path}, a table for {table.target}; this target is {target.name}")
+        if case in table.rows:
+            return table
+    own = SHIPPED / f"{target.name}.json"
+    return _read_once(own if own.exists() else SHIPPED / f"{_LENDERS[target.family]}.json")
+
+
+def read_table(path: Path) -> Table:
+    try:
+        with path.open("rb") as file:
+            content = file.read(_MAX_BYTES + 1)
+        if len(content) > _MAX_BYTES:
+            raise ValueError("it is larger than 1 MiB")
+        return _parse(json.loads(content), "shipped" if path.parent == SHIPPED else str(path))
+    except (OSError, ValueError, RecursionError) as error:
+        raise ValueError(f"cannot read the tuning table {path}: {getattr(error, 'strerror', None) or error}") from None
+
+
+_read_once = functools.cache(read_table)
+
+
+def _parse(document: object, origin: str) -> Table:
+    if (version := _field(document, "format", int)) != FORMAT:
+        raise ValueError(f"its format is {version}, and this release reads format {FORMAT}")
+    head_size = _field(document, "head_size", list)
+    if [type(size) for size in head_size] != [int, int]:
+        raise ValueError(f"head_size is {head_size}; it needs to be [DK, DV]")
+    rows: dict[Case, list[Band]] = {}
+    for number, row in enumerate(_field(document, "rows", list), 1):
+        try:
+            case = Case(_field(row, "gate", str), _field(row, "fused", bool), _field(row, "state_bits", int))
+            if case not in CASES:
+                raise ValueError("gate needs to be gdn or kda, and state_bits 16 or 32")
+            max_batch = None if row.get("max_batch") is None else _field(row, "max_batch", int)
+            rows.setdefault(case, []).append(Band(max_batch, parse_id(_field(row, "id", str))))
+        except ValueError as error:
+            raise ValueError(f"row {number}: {error}") from None
+    for case, bands in rows.items():
+        bands.sort(key=lambda band: (band.max_batch is None, band.max_batch))
+        if len({band.max_batch for band in bands}) < len(bands) or bands[-1].max_batch is not None:
+            raise ValueError(f"the rows for {case} need distinct max_batch values, one of them null")
+    target, measured = _field(document, "target", str), _field(document, "measured", dict)
+    return Table(target, tuple(head_size), measured, {case: tuple(bands) for case, bands in rows.items()}, origin)
+
+
+def _field(record: object, name: str, kind: type) -> Any:
+    if not isinstance(record, dict) or name not in record:
+        raise ValueError(f"the field {name!r} is missing")
+    if type(record[name]) is not kind:
+        raise ValueError(f"{name} is {json.dumps(record[name])[:60]}; it needs to be of type {kind.__name__}")
+    return record[name]

@@ -1,0 +1,93 @@
+"""Decode on the CPU."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import replace
+
+from deltawave.compiler.control import group_id, loop, when
+from deltawave.compiler.ir import F32, Kernel
+from deltawave.compiler.targets import Target
+from deltawave.compiler.tensor import Tensor
+from deltawave.compiler.trace import Trace
+from deltawave.compiler.values import as_value
+from deltawave.kernels.arguments import LayerArguments, Head
+from deltawave.kernels.cpu.staging import Staged, vector_width
+from deltawave.kernels.cpu.sweep import Sweep
+from deltawave.kernels.request import Request, LayerSignature
+from deltawave.kernels.rows import Row, locate_row
+
+_SLAB_ELEMENTS = 1 << 14
+
+
+def tasks_per_row(request: Request) -> int:
+    """With a conv, a task takes a whole key head, so that nobody else reads the taps that it shifts."""
+    return request.key_heads if request.conv else request.value_heads
+
+
+@functools.cache
+def decode_kernel(signature: LayerSignature, target: Target) -> Kernel:
+    request = signature.request
+    tasks = tasks_per_row(request)
+    heads_per_task = request.value_heads // tasks
+    with Trace(target) as trace:
+        args = LayerArguments(signature)
+        row, number = locate_row(args, group_id() // tasks), group_id() % tasks * heads_per_task
+        head = Head(args, row.number, 0, number // request.group, number % request.group)
+        if row.live is not True:
+            with when(~row.live):
+                _fill_outputs(head, row, heads_per_task)
+        with when(row.live):
+            if signature.tokens == "one":
+                _one_token(head, replace(row, live=True), heads_per_task)
+            else:
+                _many_tokens(head, row)
+    return trace.finish(f"{request.kind}_decode")
+
+
+def _one_token(first_head: Head, row: Row, heads: int) -> None:
+    args, size = first_head.args, first_head.args.request.value_dim
+    staged = Staged(first_head, row)
+    with loop(0, heads) as member:
+        head = replace(first_head, member=first_head.member + member)
+        source, destination = args["state"][row.read, head.number], args.destination("state")[row.write, head.number]
+        staged.load_head(head, 0, size)
+        Sweep(staged, source, destination, size, row.stores).run()
+        staged.store_outputs(head, 0, size)
+
+
+def _many_tokens(head: Head, row: Row) -> None:
+    """A slab of rows stays on the stack, in f32, from the first token to the last."""
+    args, request = head.args, head.args.request
+    size = request.value_dim
+    rows = max(n for n in range(8, size + 1, 8) if size % n == 0 and n * request.key_dim <= _SLAB_ELEMENTS)
+    if request.layout == "dv":
+        slab = Tensor.shared("slab", F32, request.key_dim, rows).transposed
+    else:
+        slab = Tensor.shared("slab", F32, rows, request.key_dim)
+    with loop(0, size, rows) as first:
+        _copy(request, args["state"][row.read, head.number].starting_at(first), slab, rows)
+        with loop(row.first_token, row.stop_token) as token:
+            current = replace(head, token=token)
+            staged = Staged(current, row)
+            staged.load_head(current, first, rows)
+            Sweep(staged, slab, slab, rows, stores=True).run()
+            staged.store_outputs(current, first, rows)
+        with when(row.stores):
+            _copy(request, slab, args.destination("state")[row.write, head.number].starting_at(first), rows)
+
+
+def _copy(request: Request, source: Tensor, destination: Tensor, rows: int) -> None:
+    lines, length = rows, request.key_dim
+    if request.layout == "dv":
+        source, destination, lines, length = source.transposed, destination.transposed, length, lines
+    width = vector_width(length)
+    with loop(0, lines) as line, loop(0, length, width) as start:
+        destination[line].starting_at(start).store(source[line].starting_at(start).load(width))
+
+
+def _fill_outputs(head: Head, row: Row, heads: int) -> None:
+    with loop(row.first_token, row.stop_token) as token, loop(0, heads) as member:
+        out = replace(head, token=token, member=head.member + member)["out"]
+        with loop(0, head.args.request.value_dim) as channel:
+            out[channel].store(as_value(row.filler, F32))

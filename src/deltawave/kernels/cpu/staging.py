@@ -1,0 +1,86 @@
+"""A token's vectors in f32, on the task's stack, where the sweep reads them again for every block of rows."""
+
+from __future__ import annotations
+
+import math
+
+from deltawave.compiler.control import Cell, loop
+from deltawave.compiler.ir import F32
+from deltawave.compiler.maths import fma, sums
+from deltawave.compiler.tensor import Tensor
+from deltawave.compiler.trace import current
+from deltawave.compiler.values import Index, Value, constant, select
+from deltawave.kernels import gate, norm
+from deltawave.kernels.arguments import Head
+from deltawave.kernels.conv import Window, load_input
+from deltawave.kernels.recurrence import Step
+from deltawave.kernels.rows import Row
+
+
+def vector_width(count: int) -> int:
+    return math.gcd(count, current().target.vector_bytes // F32.size)
+
+
+def quiet(x: Value) -> Value:
+    """Strip NaNs of their payload. Done to the factors, it spares the state's rounding a test of every element."""
+    return select(x.equals(x), x, math.nan)
+
+
+class Staged:
+    """Made once for a key head. `load_head` then serves each of its value heads in turn."""
+
+    step: Step
+
+    def __init__(self, head: Head, row: Row) -> None:
+        self.request, self._row = head.args.request, row
+        size, self._width = self.request.key_dim, vector_width(self.request.key_dim)
+        names = ("q", "k", "decay", "decayed_q", "decayed_k")
+        self._q, self.k, self._decay, self.decayed_q, self.decayed_k = (Tensor.shared(n, F32, size) for n in names)
+        self.values = Tensor.shared("values", F32, self.request.value_dim)
+        totals = [Cell(constant(0.0, F32, self._width)) for _ in range(3)]
+        with loop(0, size, self._width) as start:
+            q, k = (self._take_input(head, name, start, self._width) for name in ("q", "k"))
+            self._q.starting_at(start).store(q)
+            self.k.starting_at(start).store(quiet(k))
+            for total, x, y in zip(totals, (q, k, k), (q, k, q), strict=True):
+                total.set(fma(x, y, total.get()))
+        self._products = [sums([total.get()]) for total in totals]
+
+    def load_head(self, head: Head, first: Index, count: int) -> None:
+        """Take the head's gate, and `count` channels of its v into the front of `values`."""
+        self.step = Step.of(head, *self._products)
+        self._head_decay = quiet(gate.decay(head)) if self.request.kind == "gdn" else None
+        with loop(0, self.request.key_dim, self._width) as start:
+            if self._head_decay is None:
+                self._decay.starting_at(start).store(quiet(gate.decay(head, start, self._width)))
+            for plain, decayed in ((self._q, self.decayed_q), (self.k, self.decayed_k)):
+                product = plain.starting_at(start).load(self._width) * self.decay(start, self._width)
+                decayed.starting_at(start).store(product)
+        width = vector_width(count)
+        with loop(0, count, width) as start:
+            self.values.starting_at(start).store(self._take_input(head, "v", first + start, width))
+
+    def decay(self, start: Index, width: int) -> Value:
+        return self._decay.starting_at(start).load(width) if self._head_decay is None else self._head_decay
+
+    def store_outputs(self, head: Head, first: Index, count: int) -> None:
+        width = vector_width(count)
+        if self.request.norm:
+            squares = Cell(constant(0.0, F32, width))
+            with loop(0, count, width) as start:
+                o = self.values.starting_at(start).load(width)
+                squares.set(fma(o, o, squares.get()))
+            scale = norm.inverse_rms(sums([squares.get()]), count)
+        with loop(0, count, width) as start:
+            o = self.values.starting_at(start).load(width)
+            if self.request.norm:
+                o = o * scale * norm.gain(head, start, width)
+            head["out"].starting_at(first + start).store(o)
+
+    def _take_input(self, head: Head, name: str, start: Index, width: int) -> Value:
+        if not self.request.conv:
+            return load_input(head, self._row, name, start, width)
+        window = Window.of_head(head, self._row, name, start, width)
+        value = window.convolve()
+        window.shift()
+        return value

@@ -1,0 +1,26 @@
+"""The gate: how much of the state is kept, and how strongly a token writes."""
+
+from __future__ import annotations
+
+from deltawave.compiler.ir import F32
+from deltawave.compiler.maths import LOG2_E, exp, exp2, sigmoid, softplus
+from deltawave.compiler.values import Index, Mask, Value, scalar_argument
+from deltawave.kernels.arguments import Head
+
+
+def decay(head: Head, start: Index = 0, width: int = 1, mask: Mask = True) -> Value:
+    """exp(g), for `width` key channels from `start`. GDN has one channel."""
+    args = head.args
+    a = head["a"].starting_at(start).load(width, mask=mask).to(F32)
+    if args.signature.gate == "ready":
+        return exp(a)
+    rate = exp(args["A_log"][head.number].load().to(F32))
+    x = a + args["dt_bias"][head.number].starting_at(start).load(width, mask=mask).to(F32)
+    if args.signature.gate == "bounded":
+        return exp2(scalar_argument("lower_bound", F32) * LOG2_E * sigmoid(rate * x))
+    return exp2(rate * -LOG2_E * softplus(x))
+
+
+def beta(head: Head) -> Value:
+    b = head["b"].load().to(F32)
+    return b if head.args.signature.gate == "ready" else scalar_argument("beta_scale", F32) * sigmoid(b)

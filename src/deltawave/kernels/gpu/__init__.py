@@ -1,0 +1,1 @@
+"""The GPU schedule: a workgroup keeps a tile of one head's state in its registers."""

@@ -1,0 +1,107 @@
+"""Decode on a GPU. It has no branch on a row's indices: an idle row's accesses are masked, so loads go out at once."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+
+from deltawave.compiler.control import Cell, await_predecessor, group_id, loop, release_successor
+from deltawave.compiler.ir import Kernel
+from deltawave.compiler.maths import dot, fma
+from deltawave.compiler.trace import Trace
+from deltawave.compiler.values import Value, concat
+from deltawave.kernels.arguments import LayerArguments, Head
+from deltawave.kernels.gpu.inputs import Inputs
+from deltawave.kernels.gpu.lanes import Lanes
+from deltawave.kernels.gpu.outputs import outputs_for
+from deltawave.kernels.gpu.state import HeldRows, prefetch_state
+from deltawave.kernels.recurrence import Step
+from deltawave.kernels.request import LayerSignature
+from deltawave.kernels.rows import Row, locate_row
+from deltawave.kernels.spec import Spec
+
+
+@functools.cache
+def decode_kernel(signature: LayerSignature, spec: Spec) -> Kernel:
+    request, knobs = spec.request, spec.config.knobs
+    with Trace(spec.target) as trace:
+        args = LayerArguments(signature)
+        lanes = Lanes(spec, part=group_id() % spec.tile.parts)
+        position, number = group_id() // spec.groups_per_row, group_id() // spec.tile.parts % request.value_heads
+        head = Head(args, position, 0, number // request.group, number % request.group)
+
+        release_successor()
+        if "prefetch" in knobs:
+            # The previous kernel may still be writing the indices. A wrong guess only warms the wrong lines.
+            guess = locate_row(args, position, hint="uncached")
+            prefetch_state(lanes, head, guess)
+            if knobs["prefetch"] == "all" and signature.tokens == "one":
+                Inputs(lanes, head, guess).prefetch()
+        await_predecessor()
+
+        row = locate_row(args, position)
+        (_one_token if signature.tokens == "one" else _many_tokens)(lanes, replace(head, row=row.number), row)
+    max_registers = int(knobs.get("max_registers", 0))
+    name = f"{request.kind}_decode"
+    return trace.finish(name, threads=spec.threads, cluster=spec.cluster, max_registers=max_registers)
+
+
+class _Token:
+    """A lane's columns of one token's q, k and decay."""
+
+    def __init__(self, lanes: Lanes, head: Head, inputs: Inputs) -> None:
+        self.lanes = lanes
+        self.q, self.k, self.decay = (inputs.read(name, lanes.columns) for name in ("q", "k", "decay"))
+        products = (dot(self.q, self.q), dot(self.k, self.k), dot(self.k, self.q))
+        self.step = Step.of(head, *map(lanes.sum_along_row, products))
+
+    def advance(self, rows: Sequence[Value], v: Value) -> tuple[list[Value], Value]:
+        """These rows of the state after the token, and their outputs."""
+        decayed = [row * self.decay for row in rows]
+        f_k, f_q = (self.lanes.sum_along_row(concat(dot(row, x) for row in decayed)) for x in (self.k, self.q))
+        u = self.step.update(v, f_k)
+        return [fma(u[i], self.k, row) for i, row in enumerate(decayed)], self.step.output(u, f_q)
+
+
+def _one_token(lanes: Lanes, head: Head, row: Row) -> None:
+    inputs = Inputs(lanes, head, row)
+    if lanes.spec.request.conv:
+        inputs.start_conv()
+    token, outputs = _Token(lanes, head, inputs), outputs_for(lanes, head, row, inputs)
+    with lanes.each_pass() as runs:
+        state, v = HeldRows(lanes, head, row, runs), inputs.read("v", runs)
+        outputs.begin(runs)
+        results = []
+        for batch in state.batches():
+            rows, o = token.advance([state[i] for i in batch], v.take(batch))
+            state.store(batch, rows)
+            results.append(o)
+        outputs.put(concat(results))
+    outputs.finish()
+    if lanes.spec.request.conv:
+        inputs.shift_taps()
+
+
+def _many_tokens(lanes: Lanes, head: Head, row: Row) -> None:
+    """The state stays in registers, in f32, from a row's first token to its last."""
+    with lanes.each_pass() as runs:
+        state = HeldRows(lanes, head, row, runs)
+        cells = [Cell(state[i]) for i in range(lanes.spec.held_rows)]
+        with loop(row.first_token, row.stop_token) as t:
+            head = replace(head, token=t)
+            inputs = Inputs(lanes, head, row)
+            token, v, outputs = (
+                _Token(lanes, head, inputs),
+                inputs.read("v", runs),
+                outputs_for(lanes, head, row, inputs),
+            )
+            outputs.begin(runs)
+            results = []
+            for batch in state.batches():
+                rows, o = token.advance([cells[i].get() for i in batch], v.take(batch))
+                for i, new in zip(batch, rows, strict=True):
+                    cells[i].set(new)
+                results.append(o)
+            outputs.put(concat(results))
+        state.store(range(len(cells)), [cell.get() for cell in cells])

@@ -1,0 +1,75 @@
+"""What a call asks for. Nothing here knows the batch size, so the batch size never needs another kernel."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from deltawave.compiler.ir import DType
+from deltawave.compiler.tensor import Operand
+
+Kind: TypeAlias = Literal["gdn", "kda"]
+Layout: TypeAlias = Literal["dk", "dv", "strided"]
+GateForm: TypeAlias = Literal["ready", "softplus", "bounded"]
+Activation: TypeAlias = Literal["silu", "sigmoid"]
+Tokens: TypeAlias = Literal["one", "uniform", "ragged"]
+Operands: TypeAlias = tuple[tuple[str, Operand], ...]
+
+MAX_HEAD_SIZE = 512
+
+
+@dataclass(frozen=True)
+class Request:
+    """The facts of a layer that decide which configurations are legal, and which is the default."""
+
+    kind: Kind
+    key_heads: int
+    value_heads: int
+    key_dim: int
+    value_dim: int
+    state: DType
+    layout: Layout = "dk"
+    """The state's contiguous axis."""
+    conv: bool = False
+    norm: bool = False
+
+    def __post_init__(self) -> None:
+        if min(self.key_heads, self.value_heads) < 1 or self.value_heads % self.key_heads:
+            raise ValueError(
+                f"v has {self.value_heads} heads and q has {self.key_heads}; v needs a positive multiple of q's"
+            )
+        for name, size in (("q", self.key_dim), ("v", self.value_dim)):
+            if size % 8 or not 0 < size <= MAX_HEAD_SIZE:
+                raise ValueError(f"{name} has head size {size}; it needs a multiple of 8, from 8 to {MAX_HEAD_SIZE}")
+
+    @property
+    def group(self) -> int:
+        """The value heads that share a key head."""
+        return self.value_heads // self.key_heads
+
+    @property
+    def fused(self) -> bool:
+        return self.conv or self.norm
+
+    @property
+    def channels(self) -> int:
+        return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
+
+
+@dataclass(frozen=True)
+class Signature:
+    """All that a kernel is specialised on, its configuration aside."""
+
+    operands: Operands
+    """The tensors that are present, in the order of the launch's addresses. `Arguments` lists their axes."""
+    tokens: Tokens
+    """Per row: one, a run-time count, or as `cu_seqlens` says."""
+    conv_width: int
+
+
+@dataclass(frozen=True)
+class LayerSignature(Signature):
+    request: Request
+    gate: GateForm
+    l2norm: bool
+    activation: Activation

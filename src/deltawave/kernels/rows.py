@@ -1,0 +1,59 @@
+"""Addressing: which slots and which tokens belong to a row. The kernels know of no other convention."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from deltawave.compiler.ir import I32, I64, Hint
+from deltawave.compiler.maths import clamp
+from deltawave.compiler.values import Index, Mask, Number, Value, scalar_argument, select
+from deltawave.kernels.arguments import Arguments
+from deltawave.kernels.request import Signature
+
+
+@dataclass(frozen=True)
+class Row:
+    number: Value
+    first_token: Index
+    stop_token: Index
+    read: Value
+    write: Value
+    live: Mask
+    """Whether the row is computed. If not, it touches no slot and its output is `filler`."""
+    stores: Mask
+    filler: Number
+
+    def result(self, output: Value) -> Value:
+        return select(self.live, output, self.filler)
+
+
+def grid_rows(signature: Signature, rows: int) -> int:
+    """With `cu_seqlens`, two idle rows are added, to zero the tokens before the first row and after the last."""
+    return rows + 2 if signature.tokens == "ragged" else rows
+
+
+def locate_row(args: Arguments, position: Value, hint: Hint = "default") -> Row:
+    """The row at `position`, of `grid_rows`."""
+    number = position
+    exists: Mask = True
+    first: Index = 0
+    stop: Index = 1 if args.signature.tokens == "one" else scalar_argument("tokens", I32)
+    if args.signature.tokens == "ragged":
+        number = position - 1
+        has_first, has_stop = position > 0, position <= scalar_argument("rows", I32)
+        edges = [args["cu_seqlens"][i].load(mask=m, hint=hint) for i, m in ((number, has_first), (position, has_stop))]
+        first, stop = (clamp(edge, 0, stop).to(I32) for edge in (edges[0], select(has_stop, edges[1], stop)))
+        exists = has_first & has_stop
+
+    def index(name: str, default: Value) -> Value:
+        return args[name][number].load(mask=exists, hint=hint).to(I64) if name in args else default
+
+    read = index("read_indices", number.to(I64))
+    write = index("write_indices", read)
+    if "read_indices" not in args and "write_indices" not in args:
+        return Row(number, first, stop, read, write, live=exists, stores=exists, filler=0.0)
+    slots, null_slot = scalar_argument("slots", I64), scalar_argument("null_slot", I64)
+    reads, writes = ((slot >= 0) & ~slot.equals(null_slot) for slot in (read, write))
+    live = exists & reads & (read < slots) & (~writes | (write < slots))
+    return Row(number, first, stop, read, write, live, live & writes, select(exists & reads, math.nan, 0.0))

@@ -1,0 +1,1 @@
+"""The operations on tensors: check them, pick a kernel, launch it."""

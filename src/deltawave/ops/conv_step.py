@@ -1,0 +1,59 @@
+"""The conv on its own, for engines that run it apart from the recurrence."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor
+
+from deltawave.kernels.conv_stage import conv_groups_per_row, conv_kernel
+from deltawave.kernels.request import Signature
+from deltawave.ops import checks
+from deltawave.ops.checks import Checker
+from deltawave.ops.indices import IndexRules
+from deltawave.ops.parts import Conv
+from deltawave.ops.plan import Arrangement, Plan, PlanCache, new_output_view
+from deltawave.runtime.devices import runtime_for
+
+_MAX_ELEMENTS = 1 << 30
+
+plans = PlanCache()
+
+
+def conv_step(
+    x: Tensor,
+    conv: Conv,
+    *,
+    read_indices: Tensor | None = None,
+    write_indices: Tensor | None = None,
+    null_slot: int | None = None,
+    out: Tensor | None = None,
+    validate: bool = False,
+) -> Tensor:
+    """`silu(conv(x))` of one token per row, `[B, C]`, shifting the taps in place. Indices work as in `decode`."""
+    checks.instance("conv", conv, Conv, optional=False)
+    tensors = [x, read_indices, write_indices, conv.state, conv.weight, conv.bias, out]
+    plan, addresses, key = plans.find(tensors, [null_slot])
+    if plan is None:
+        plan = plans.keep(key, _plan(x, conv, read_indices, write_indices, null_slot, out))
+    return plan.run(addresses, out, (read_indices, write_indices, None), validate)
+
+
+def _plan(x: Any, conv: Conv, read: Any, write: Any, null_slot: Any, out: Any) -> Plan:
+    check = Checker("x", x)
+    runtime, inputs = runtime_for(check.device), check.view("x", x, ["B", "C"])
+    rows, channels = inputs.shape
+    if not channels or rows * channels > _MAX_ELEMENTS:
+        raise ValueError(f"x has shape [{rows}, {channels}]; it needs a channel, and at most 2^30 elements")
+    conv_views = check.conv(conv, "slots", channels)
+    index_views, scalars = check.indices(read, write, null_slot, rows, conv_views["taps"])
+    outputs = new_output_view(inputs, inputs.shape) if out is None else check.view("out", out, inputs.shape)
+    views = {"x": inputs, **index_views, **conv_views, "out": outputs}
+    rules = IndexRules(rows, int(scalars["slots"]), int(scalars["null_slot"]))
+    vectors = frozenset(() if runtime.target.is_gpu else ("x", "out"))
+    call = Arrangement(runtime, views, vectors, scalars, rules, inputs.shape, x.dtype)
+    signatures = [Signature(call.operands(dense=dense), "one", call.conv_width) for dense in (False, True)]
+    general, dense = kernels = [conv_kernel(signature, channels, runtime.target) for signature in signatures]
+    runtime.load(kernels)
+    launch = dense if call.is_dense else general, conv_groups_per_row(channels, runtime.target)
+    return Plan(call, signatures[0], [launch])

@@ -1,0 +1,52 @@
+"""The optional parts of a layer."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Gate:
+    """Turns the raw `a` and `b` into the log decay `g` and the write strength `beta`.
+
+        g = -exp(A_log) * softplus(a + dt_bias)
+        g = lower_bound * sigmoid(exp(A_log) * (a + dt_bias))       where lower_bound is given
+        beta = beta_scale * sigmoid(b)
+
+    `A_log` is `[Hv]`. `dt_bias` is `[Hv]` for GDN, and `[Hv, DK]` or `[Hv * DK]` for KDA.
+    """
+
+    A_log: Tensor
+    dt_bias: Tensor
+    lower_bound: float | None = None
+    beta_scale: float = 1.0
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Conv:
+    """A causal depthwise convolution and SiLU over the `C = 2*Hk*DK + Hv*DV` channels of q, k and v, in that order.
+
+    `state` is `[slots, C, W - 1]`, oldest tap first, and is updated in place. `weight` is `[C, W]`, `bias` is `[C]`,
+    and `W` is 2, 3 or 4.
+    """
+
+    state: Tensor
+    weight: Tensor
+    bias: Tensor | None = None
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Norm:
+    """`o / sqrt(mean(o^2) + eps) * weight * activation(z)`, over each head's output.
+
+    `z` has the shape of `v`, `weight` is `[DV]`, and `activation` is "silu" or "sigmoid".
+    """
+
+    z: Tensor
+    weight: Tensor
+    eps: float = 1e-6
+    activation: str = "silu"

@@ -1,0 +1,123 @@
+"""Plans: all that follows from a call's layouts and options, worked out once so that the next such call just launches."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from deltawave.compiler.ir import Kernel
+from deltawave.compiler.tensor import Operand, stride_name
+from deltawave.kernels.request import Operands, Signature
+from deltawave.kernels.rows import grid_rows
+from deltawave.ops.indices import IndexRules
+from deltawave.ops.overlap import overlap_guard, refuse_self_overlap
+from deltawave.ops.views import ALIGNMENT, View, input_operand, is_dense, pool_operand, weight_operand
+from deltawave.runtime.devices import forced_runtime
+from deltawave.runtime.interface import Runtime
+
+_POOLS = ("state", "taps", "next_state", "next_taps")
+_WEIGHTS = ("A_log", "dt_bias", "conv_weight", "conv_bias", "norm_weight")
+_MAX_PLANS = 4096
+
+
+@dataclass(frozen=True)
+class Arrangement:
+    """A checked call: its tensors, with the kernel's axes and in the order of their addresses, and its numbers."""
+
+    runtime: Runtime
+    views: Mapping[str, View]
+    vectors: frozenset[str]
+    """The inputs, and `out`, whose last axis is worth reading in vectors."""
+    scalars: Mapping[str, float]
+    rules: IndexRules
+    out_shape: tuple[int, ...]
+    out_dtype: torch.dtype
+
+    @property
+    def is_dense(self) -> bool:
+        aligned = self.runtime.target.is_gpu
+        inputs = ((name, view) for name, view in self.views.items() if name not in _POOLS + _WEIGHTS)
+        return all(is_dense(view, is_vector=name in self.vectors, needs_alignment=aligned) for name, view in inputs)
+
+    @property
+    def conv_width(self) -> int:
+        return self.views["conv_weight"].shape[1] if "conv_weight" in self.views else 0
+
+    def operands(self, *, dense: bool) -> Operands:
+        def operand(name: str, view: View) -> Operand:
+            if name in _POOLS + _WEIGHTS:
+                return pool_operand(view) if name in _POOLS else weight_operand(view)
+            return input_operand(view, is_vector=name in self.vectors, dense=dense)
+
+        return tuple((name, operand(name, view)) for name, view in self.views.items())
+
+
+class Plan:
+    def __init__(self, call: Arrangement, signature: Signature, launches: Sequence[tuple[Kernel, int]]) -> None:
+        """`launches` are the kernels to run, in order, each with its workgroups per row."""
+        views = list(call.views.values())
+        written = [position for position, name in enumerate(call.views) if name == "out" or name in _POOLS]
+        for position in written:
+            refuse_self_overlap(views[position])
+        scalars = dict(call.scalars)
+        for name, view in call.views.items():
+            scalars |= {stride_name(name, axis): stride * (size > 1) for axis, (size, stride) in enumerate(view.axes)}
+        sizes, rows = [view.span for view in views], grid_rows(signature, call.rules.rows)
+        self._launches = [
+            call.runtime.bind(kernel, rows * per_row, scalars, sizes) for kernel, per_row in launches if rows
+        ]
+        self._refuse_overlap = overlap_guard(views, written)
+        self._rules, self._reads_indices = call.rules, not call.runtime.target.is_gpu
+        self._out = call.out_shape, call.out_dtype, torch.device(call.runtime.device)
+
+    def run(self, addresses: list[int], out: Tensor | None, indices: tuple[Any, Any, Any], validate: bool) -> Tensor:
+        """`addresses` ends with that of `out`, if there is one."""
+        if validate or self._reads_indices:
+            self._rules.check(*indices, races=validate)
+        if out is None:
+            shape, dtype, device = self._out
+            out = torch.empty(shape, dtype=dtype, device=device)
+            addresses.append(out.data_ptr())
+        self._refuse_overlap(addresses)
+        for launch in self._launches:
+            launch(addresses)
+        return out
+
+
+class PlanCache:
+    def __init__(self) -> None:
+        self._plans: dict[Hashable, Plan] = {}
+
+    def find(self, tensors: Sequence[Any], options: list[Any]) -> tuple[Plan | None, list[int], Hashable]:
+        """A call's plan if it has one, its tensors' addresses, and its key. A known call is checked no further."""
+        addresses: list[int] = []
+        try:
+            for tensor in tensors:
+                if tensor is None:
+                    options.append(None)
+                else:
+                    addresses.append(address := tensor.data_ptr())
+                    options += tensor.shape, tensor.stride(), tensor.dtype, tensor.device, address % ALIGNMENT
+            key = (forced_runtime.get(), *options)
+            return self._plans.get(key), addresses, key
+        except (AttributeError, RuntimeError, TypeError):
+            return None, addresses, None  # Something is no tensor or no number, and planning will say what.
+
+    def keep(self, key: Hashable, plan: Plan) -> Plan:
+        if len(self._plans) >= _MAX_PLANS:
+            self.clear()
+        self._plans[key] = plan
+        return plan
+
+    def clear(self) -> None:
+        self._plans.clear()
+
+
+def new_output_view(dtype_of: View, shape: Sequence[int]) -> View:
+    """The layout of the output that `Plan.run` allocates."""
+    strides = torch.empty(shape, device="meta").stride()
+    return View("out", dtype_of.dtype, tuple(shape), strides, misalignment=0)

@@ -1,0 +1,98 @@
+"""The layer in plain float64 PyTorch, as its formulas read. It shares no code with the kernels, and checks little."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+if TYPE_CHECKING:
+    from deltawave.ops.parts import Conv, Gate, Norm
+
+__all__ = ["decode"]
+
+
+@torch.no_grad()
+def decode(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    a: Tensor,
+    b: Tensor,
+    state: Tensor,
+    *,
+    gate: Gate | None = None,
+    conv: Conv | None = None,
+    norm: Norm | None = None,
+    read_indices: Tensor | None = None,
+    write_indices: Tensor | None = None,
+    null_slot: int | None = None,
+    cu_seqlens: Tensor | None = None,
+    scale: float | None = None,
+    l2norm: bool = True,
+    out: Tensor | None = None,
+    config: str | None = None,
+    validate: bool = False,
+) -> Tensor:
+    """`deltawave.decode`, with the result in float64 unless `out` is given.
+
+    The pools are updated in place and may be float64 too. `config` and `validate` have no effect.
+    """
+    leading, (key_heads, key_dim), (_, heads, value_dim, _) = q.shape[:-2], q.shape[-2:], state.shape
+    count, is_kda = leading.numel(), a.numel() != b.numel()
+    x = torch.cat([part.double().flatten(len(leading)).flatten(0, -2) for part in (q, k, v)], dim=-1)
+    g, beta = a.double().reshape(count, heads, key_dim if is_kda else 1), b.double().reshape(count, heads, 1)
+    if gate is not None:
+        g, beta = _log_decay(gate, g), gate.beta_scale * beta.sigmoid()
+
+    edges = torch.arange(len(q) + 1, device=q.device) * leading[1:].numel() if cu_seqlens is None else cu_seqlens.long()
+    read = torch.arange(len(edges) - 1, device=q.device) if read_indices is None else read_indices.long()
+    write = read if write_indices is None else write_indices.long()
+    live = _names_a_slot(read, null_slot)
+    first, lengths, read, write = edges[:-1][live], edges.diff()[live], read[live], write[live]
+
+    states = state[read].double()
+    taps = None if conv is None else conv.state[read].double()
+    o = x.new_zeros(count, heads, value_dim)
+    for t in range(max(lengths.tolist(), default=0)):
+        rows = lengths > t
+        tokens = first[rows] + t
+        inputs = x[tokens]
+        if conv is not None and taps is not None:
+            window = torch.cat([taps[rows], inputs[..., None]], dim=-1)
+            taps[rows] = window[..., 1:]
+            bias = 0.0 if conv.bias is None else conv.bias.double()
+            inputs = functional.silu((window * conv.weight.double()).sum(-1) + bias)
+        q_t, k_t, v_t = inputs.split([key_heads * key_dim, key_heads * key_dim, heads * value_dim], dim=-1)
+        q_t, k_t = (y.unflatten(-1, (key_heads, key_dim)).repeat_interleave(heads // key_heads, 1) for y in (q_t, k_t))
+        if l2norm:
+            q_t, k_t = (y / (y.square().sum(-1, keepdim=True) + 1e-6).sqrt() for y in (q_t, k_t))
+        decayed = states[rows] * g[tokens].exp()[:, :, None, :]
+        u = beta[tokens] * (v_t.unflatten(-1, (heads, value_dim)) - (decayed @ k_t[..., None])[..., 0])
+        states[rows] = new = decayed + u[..., None] * k_t[:, :, None, :]
+        o_t = (key_dim**-0.5 if scale is None else scale) * (new @ q_t[..., None])[..., 0]
+        o[tokens] = o_t if norm is None else _normalise(norm, o_t, norm.z.double().reshape(o.shape)[tokens])
+
+    stores = _names_a_slot(write, null_slot)
+    state[write[stores]] = states[stores].to(state.dtype)
+    if conv is not None and taps is not None:
+        conv.state[write[stores]] = taps[stores].to(conv.state.dtype)
+    return o.reshape(*leading, heads, value_dim) if out is None else out.copy_(o.reshape(out.shape))
+
+
+def _names_a_slot(indices: Tensor, null_slot: int | None) -> Tensor:
+    return indices >= 0 if null_slot is None else (indices >= 0) & (indices != null_slot)
+
+
+def _log_decay(gate: Gate, a: Tensor) -> Tensor:
+    rate, x = gate.A_log.double().exp()[:, None], a + gate.dt_bias.double().reshape(a.shape[1:])
+    if gate.lower_bound is None:
+        return -rate * functional.softplus(x, threshold=20)
+    return gate.lower_bound * (rate * x).sigmoid()
+
+
+def _normalise(norm: Norm, o: Tensor, z: Tensor) -> Tensor:
+    activation = {"silu": functional.silu(z), "sigmoid": z.sigmoid()}[norm.activation]
+    return o / (o.square().mean(-1, keepdim=True) + norm.eps).sqrt() * norm.weight.double() * activation
