@@ -98,8 +98,13 @@ class NvptxLowering(Lowering):
         self.lower_barrier(op)
         self._effect("barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;", VOID)
 
+    def lower_schedule_fence(self, op: Op) -> None:
+        # PTX has no such fence, but ptxas moves nothing across this marker for profilers. Barriers do not stop it.
+        self._effect("pmevent 0;", VOID)
+
     def lower_release_successor(self, op: Op) -> None:
         self._effect("griddepcontrol.launch_dependents;", VOID)
+        self.lower_schedule_fence(op)
 
     def lower_await_predecessor(self, op: Op) -> None:
         self._effect("griddepcontrol.wait;", VOID)

@@ -28,7 +28,7 @@ def sink_into_branches(ops: list[Op]) -> list[Op]:
     needed_in: dict[Op, set[Op | None]] = defaultdict(set)  # None is this list itself.
     kept: list[Op] = []
     for op in reversed(ops):
-        op.body = sink_into_branches(op.body)
+        op.body = op.body and sink_into_branches(op.body)
         home = next(iter(needed_in[op])) if op.code in PURE and len(needed_in[op]) == 1 else None
         (kept if home is None else home.body).insert(0, op)
         for arg in op.args:
@@ -43,9 +43,10 @@ def hoist_loads(ops: list[Op], *, nested: bool = False) -> list[Op]:
 
     A GPU hides latency only behind loads that are already in flight, and back ends will not move a load above a
     barrier or a branch. Doing it here lets a kernel load each value where its formula needs it.
+    A fence follows each round of loads, or the back end would sink them again to save registers.
     """
     for op in ops:
-        op.body = hoist_loads(op.body, nested=True)
+        op.body = op.body and hoist_loads(op.body, nested=True)
     return [op for stretch in _stretches(ops, nested) for op in _loads_first(stretch)]
 
 
@@ -55,6 +56,8 @@ def _stretches(ops: list[Op], nested: bool) -> Iterator[list[Op]]:
     stored = nested  # In a loop, the iteration before may have stored.
     for op in ops:
         stretch.append(op)
+        if op.code in PURE:
+            continue
         stores = any(inner.code == "store" and inner.attr.buffer.space == "global" for inner in walk([op]))
         orders = any(inner.code in ("barrier", "cluster_barrier") for inner in walk([op]))
         stored |= stores
@@ -75,7 +78,9 @@ def _loads_first(stretch: list[Op]) -> list[Op]:
     for op in reversed(stretch):
         if op in waits and (op in early or _is_global_load(op)):
             early.update(waits.keys() & {op, *op.args})
-    first = sorted((op for op in stretch if op in early), key=waits.__getitem__)
+    first = []
+    for level in sorted({waits[op] for op in early}):
+        first += [*(op for op in stretch if op in early and waits[op] == level), Op("schedule_fence")]
     return first + [op for op in stretch if op not in early]
 
 

@@ -76,7 +76,7 @@ KNOBS = {
         Knob(
             "cluster_taps",
             _FLAG,
-            "the value heads of a key head form a cluster and shift its taps, instead of leaving them to a second launch",
+            "a key head's workgroups form a cluster and shift its taps, instead of leaving them to a second launch",
             "conv, Hv above Hk, and a target whose clusters hold Hv/Hk workgroups",
             lambda spec: spec.request.conv and 1 < spec.request.group <= spec.target.max_cluster,
         ),

@@ -14,6 +14,7 @@ from deltawave.ops.views import ALIGNMENT, View
 
 FLOATS = {torch.bfloat16: BF16, torch.float16: F16, torch.float32: F32}
 INTEGERS = {torch.int32: I32, torch.int64: I64}
+_LARGEST = torch.finfo(torch.float32).max
 
 Shape: TypeAlias = Sequence[int | str]
 """A name stands for any size."""
@@ -75,7 +76,7 @@ class Checker:
 def number(label: str, given: object) -> float:
     if not isinstance(given, numbers.Real) or isinstance(given, bool):
         raise TypeError(f"{label} is {_describe(given)}; it needs to be a number")
-    if not abs(given) <= torch.finfo(torch.float32).max:
+    if not (given <= _LARGEST and -given <= _LARGEST):
         raise ValueError(f"{label} is {given}; it needs to be finite in float32")
     return float(given)
 

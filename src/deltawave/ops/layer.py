@@ -29,16 +29,16 @@ class LayerCall:
     a: Any
     b: Any
     state: Any
-    gate: Any
-    conv: Any
-    norm: Any
-    read_indices: Any
-    write_indices: Any
-    null_slot: Any
-    cu_seqlens: Any
-    scale: Any
-    l2norm: Any
-    out: Any
+    gate: Any = None
+    conv: Any = None
+    norm: Any = None
+    read_indices: Any = None
+    write_indices: Any = None
+    null_slot: Any = None
+    cu_seqlens: Any = None
+    scale: Any = None
+    l2norm: Any = True
+    out: Any = None
 
     def arrange(self) -> tuple[Arrangement, LayerSignature]:
         """The checked call, and its signature for dense inputs."""

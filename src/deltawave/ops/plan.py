@@ -1,4 +1,4 @@
-"""Plans: all that follows from a call's layouts and options, worked out once so that the next such call just launches."""
+"""Plans: all that follows from a call's layouts and options, worked out once so that the next one just launches."""
 
 from __future__ import annotations
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -17,11 +16,9 @@ from deltawave.runtime.interface import Launch, Runtime
 
 
 class CudaRuntime(Runtime):
-    def __init__(self, index: int, *, dependent_launch: bool = True) -> None:
+    def __init__(self, index: int) -> None:
         self._gpu, self._index = CudaDevice(index), index
-        target = nvidia_target(*self._gpu.compute_capability)
-        target = replace(target, dependent_launch=target.dependent_launch and dependent_launch)
-        super().__init__(target, f"cuda:{index}", self._gpu.name)
+        super().__init__(nvidia_target(*self._gpu.compute_capability), f"cuda:{index}", self._gpu.name)
 
     def _load(self, kernel: Kernel) -> Any:
         return self._gpu.load(cache.binary(kernel), kernel.name)

@@ -26,6 +26,21 @@ def runtime_for(device: torch.device) -> Runtime:
     return forced
 
 
+def open_device(name: str | None = None) -> Runtime:
+    """The runtime of a device such as `cuda:1`, made PyTorch's current one. By default, the best at hand."""
+    has_nvidia_gpu = torch.version.hip is None and torch.cuda.is_available()
+    try:
+        device = torch.device(name or ("cuda" if has_nvidia_gpu else "cpu"))
+    except RuntimeError:
+        raise ValueError(f"the device is {name!r}; it needs to be cpu, cuda or cuda:N") from None
+    if device.type == "cuda":
+        if (device.index or 0) >= torch.cuda.device_count():
+            raise ValueError(f"the device is {name!r}, and PyTorch sees {torch.cuda.device_count()} GPUs")
+        device = torch.device("cuda", device.index or 0)
+        torch.cuda.set_device(device)
+    return _own_runtime(device)
+
+
 @contextmanager
 def running_on(runtime: Runtime) -> Iterator[None]:
     """Send this thread's calls to another runtime than their device's own, such as the simulator."""
@@ -41,7 +56,8 @@ def _own_runtime(device: torch.device) -> Runtime:
     if device.type == "cpu":
         return CpuRuntime()
     if device.type == "cuda" and torch.version.hip is None:
-        return CudaRuntime(device.index, dependent_launch=_dependent_launch_wanted())
+        runtime = CudaRuntime(device.index)
+        return runtime if _dependent_launch_wanted() else runtime.without_dependent_launch()
     kind = "an AMD GPU" if device.type == "cuda" else str(device)
     raise ValueError(f"the tensors are on {kind}; deltawave needs them on the CPU or an NVIDIA GPU")
 

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 from deltawave.compiler.ir import Kernel
@@ -28,9 +31,10 @@ class Runtime(ABC):
     def load(self, kernels: Sequence[Kernel]) -> None:
         """Compile whichever of these are new, so that launching them later compiles nothing."""
         with self._loading:
-            for kernel in kernels:
-                if kernel not in self._loaded:
-                    self._loaded[kernel] = self._load(kernel)
+            new = [kernel for kernel in dict.fromkeys(kernels) if kernel not in self._loaded]
+            if new:
+                with ThreadPoolExecutor(len(new)) as threads:  # LLVM and the driver work outside the GIL.
+                    self._loaded.update(zip(new, threads.map(self._load, new), strict=True))
 
     def bind(self, kernel: Kernel, grid: int, scalars: Mapping[str, float], sizes: Sequence[int]) -> Launch:
         """Fix all of a launch but its addresses. `sizes` are the bytes that each buffer spans."""
@@ -44,6 +48,12 @@ class Runtime(ABC):
     def _bind(
         self, kernel: Kernel, function: Any, grid: int, scalars: Mapping[str, float], sizes: Sequence[int]
     ) -> Launch: ...
+
+    def without_dependent_launch(self) -> Runtime:
+        """The same device, with kernels that start only when the one before has finished."""
+        twin = copy.copy(self)
+        twin.target = replace(self.target, dependent_launch=False)
+        return twin
 
     def record(self, work: Callable[[], object]) -> Callable[[], object]:
         """A way to repeat `work` that leaves out as much of the host's part as the device allows."""

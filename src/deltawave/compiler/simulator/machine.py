@@ -181,9 +181,9 @@ class _Workgroups:
         self.cluster_barriers = self.cluster_barriers + self.running
 
     def _release_successor(self, op: Op) -> None:
-        """Launches never overlap here; `check_dependent_launch` covers what could go wrong if they did."""
+        """Nothing overlaps here. `check_dependent_launch` covers what could go wrong if launches did."""
 
-    _await_predecessor = _release_successor
+    _await_predecessor = _schedule_fence = _release_successor
 
     def _require_together(self, count: int, what: str) -> None:
         running = self.running.reshape(-1, count)

@@ -8,12 +8,19 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from deltawave.compiler.ir import BF16, BOOL, F16, F32, I32, I64, Access, Buffer
+from deltawave.compiler.ir import BF16, BOOL, F16, F32, I32, I64, Access, Buffer, DType
 from deltawave.compiler.simulator.faults import KernelFault, Touch
 
 Array = NDArray[Any]
 
-NUMPY_TYPES = {BOOL: np.bool_, I32: np.int32, I64: np.int64, F16: np.float16, BF16: np.uint16, F32: np.float32}
+NUMPY_TYPES: dict[DType, Any] = {
+    BOOL: np.bool_,
+    I32: np.int32,
+    I64: np.int64,
+    F16: np.float16,
+    BF16: np.uint16,
+    F32: np.float32,
+}
 
 
 class Memory:
@@ -27,7 +34,7 @@ class Memory:
 
     @staticmethod
     def of_argument(buffer: Buffer, address: int, size: int) -> Memory:
-        cells = np.frombuffer((ctypes.c_char * size).from_address(address), NUMPY_TYPES[buffer.dtype])
+        cells = np.frombuffer(memoryview((ctypes.c_char * size).from_address(address)), NUMPY_TYPES[buffer.dtype])
         return Memory(buffer, cells, len(cells))
 
     @staticmethod
@@ -57,7 +64,7 @@ class Memory:
         index = cells[:, None] + np.arange(width)
         if self.written is not None and not self.written[index].all():
             raise KernelFault(f"read of unwritten shared memory in {self.buffer.name}")
-        return self.cells[index]
+        return self.cells.take(index)
 
     def write(self, cells: Array, values: Array) -> None:
         index = cells[:, None] + np.arange(values.shape[1])

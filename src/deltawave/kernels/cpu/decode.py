@@ -10,11 +10,11 @@ from deltawave.compiler.ir import F32, Kernel
 from deltawave.compiler.targets import Target
 from deltawave.compiler.tensor import Tensor
 from deltawave.compiler.trace import Trace
-from deltawave.compiler.values import as_value
-from deltawave.kernels.arguments import LayerArguments, Head
+from deltawave.compiler.values import Value, as_value
+from deltawave.kernels.arguments import Head, LayerArguments
 from deltawave.kernels.cpu.staging import Staged, vector_width
 from deltawave.kernels.cpu.sweep import Sweep
-from deltawave.kernels.request import Request, LayerSignature
+from deltawave.kernels.request import LayerSignature, Request
 from deltawave.kernels.rows import Row, locate_row
 
 _SLAB_ELEMENTS = 1 << 14
@@ -34,7 +34,7 @@ def decode_kernel(signature: LayerSignature, target: Target) -> Kernel:
         args = LayerArguments(signature)
         row, number = locate_row(args, group_id() // tasks), group_id() % tasks * heads_per_task
         head = Head(args, row.number, 0, number // request.group, number % request.group)
-        if row.live is not True:
+        if isinstance(row.live, Value):
             with when(~row.live):
                 _fill_outputs(head, row, heads_per_task)
         with when(row.live):

@@ -11,7 +11,7 @@ from deltawave.compiler.ir import Kernel
 from deltawave.compiler.maths import dot, fma
 from deltawave.compiler.trace import Trace
 from deltawave.compiler.values import Value, concat
-from deltawave.kernels.arguments import LayerArguments, Head
+from deltawave.kernels.arguments import Head, LayerArguments
 from deltawave.kernels.gpu.inputs import Inputs
 from deltawave.kernels.gpu.lanes import Lanes
 from deltawave.kernels.gpu.outputs import outputs_for

@@ -1,0 +1,125 @@
+"""`deltawave bench`."""
+
+from __future__ import annotations
+
+import contextlib
+import statistics
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from deltawave.cli import options
+from deltawave.cli.options import GateKind, StateLayout, StateType
+from deltawave.cli.printing import print_json, print_table, progress_bar
+from deltawave.compiler.ir import DType
+from deltawave.tuning.plot import check_plottable, plot
+from deltawave.tuning.shapes import BATCHES, MODELS, STATES, SUITES, Shape, expand, layer
+
+if TYPE_CHECKING:
+    from deltawave.tuning.bench import Result
+
+_PRESETS = {name: [shape] for name, shape in MODELS.items()} | SUITES
+_CPU_BATCHES = (1, 16)
+
+
+def bench(
+    preset: Annotated[
+        list[str] | None, typer.Option(help=f"A model or a suite; may be repeated: {', '.join(_PRESETS)}.")
+    ] = None,
+    gate: Annotated[GateKind | None, typer.Option(help="For a layer of your own. By default gdn.")] = None,
+    heads: Annotated[str | None, typer.Option(metavar="HK/HV", help="Likewise. By default 16/32.")] = None,
+    dims: Annotated[str | None, typer.Option(metavar="DK/DV", help="Likewise. By default 128/128.")] = None,
+    state: Annotated[list[StateType] | None, typer.Option(help="May be repeated. By default bf16 and f32.")] = None,
+    batch: Annotated[list[int] | None, typer.Option(min=1, help="May be repeated. By default 1, 16, 128.")] = None,
+    layout: options.Layout = StateLayout.DK,
+    conv: options.Conv = False,
+    norm: options.Norm = False,
+    config: options.Pin = None,
+    device: options.Device = None,
+    rounds: Annotated[int, typer.Option(min=1, help="How many timings each median is of.")] = 15,
+    peers: Annotated[bool, typer.Option(help="Time the other libraries that are installed.")] = True,
+    plot_path: Annotated[Path | None, typer.Option("--plot", help="Also draw the result into this image.")] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Check decode against the reference, then time it beside the copy floor and each installed peer."""
+    layers = _layers(preset, gate, heads, dims)
+    layers = [
+        x.with_request(layout=layout.value, conv=x.request.conv or conv, norm=x.request.norm or norm) for x in layers
+    ]
+    if plot_path is not None:
+        check_plottable(plot_path)
+    from deltawave.runtime.devices import open_device
+    from deltawave.tuning.bench import measure, report
+
+    runtime = open_device(device)
+    states = [DType(choice.value) for choice in state] if state else STATES
+    shapes = expand(layers, states, batch or (BATCHES if runtime.target.is_gpu else _CPU_BATCHES))
+    results = []
+    with contextlib.redirect_stdout(sys.stderr), progress_bar() as progress:  # Some peers print as they compile.
+        task = progress.add_task("", total=len(shapes))
+        for done, shape in enumerate(shapes):
+            progress.update(task, description=str(shape), completed=done, refresh=True)
+            results.append(measure(runtime, shape, rounds=rounds, config=config, peers=peers))
+    document = report(runtime, results)
+    print_json(document) if as_json else _print(document, results)
+    if plot_path is not None:
+        plot(results, f"Decode on {runtime.name}", plot_path)
+
+
+def _layers(presets: list[str] | None, gate: GateKind | None, heads: str | None, dims: str | None) -> list[Shape]:
+    if not presets:
+        sizes = *options.pair("--heads", heads or "16/32"), *options.pair("--dims", dims or "128/128")
+        return [layer((gate or GateKind.GDN).value, *sizes)]
+    if gate or heads or dims:
+        raise ValueError("--preset fixes the gate, the heads and the dims; give it or them, not both")
+    for name in presets:
+        if name.lower() not in _PRESETS:
+            raise ValueError(f"--preset is {name!r}; it needs to be one of {', '.join(_PRESETS)}")
+    return list(dict.fromkeys(shape for name in presets for shape in _PRESETS[name.lower()]))
+
+
+def _print(document: dict[str, Any], results: Sequence[Result]) -> None:
+    threads = f", {document['threads']} threads" if "threads" in document else ""
+    print(f"Decode on {document['device']}{threads}: microseconds per call, on cold state. Every arm was checked.\n")
+    rows = [_cells(result) for result in results]
+    headers = [header for header in rows[0] if any(row[header] != "-" for row in rows)]
+    print_table(headers, ([row[header] for header in headers] for row in rows), left=2)
+    print()
+    for summary in document["summary"]:
+        serial = summary["speedup_without_dependent_launch"]
+        line = "{case}: {speedup:.2f}x the fastest peer (geometric mean), at worst {worst_speedup:.2f}x".format(
+            **summary
+        )
+        print(line + (f"; {serial:.2f}x without dependent launch" if serial else ""))
+    host = {"deltawave": [result.host_us for result in results]}
+    host |= {name: [result.peers[name].host_us for result in results] for name in results[0].peers}
+    medians = [f"{name} {statistics.median(filter(None, times)):.1f}" for name, times in host.items() if any(times)]
+    if medians:
+        print(f"Host time of an eager call: {', '.join(medians)}")
+    statuses = (f"{name}: {peer.status}" for result in results for name, peer in result.peers.items() if not peer.us)
+    for line in dict.fromkeys(statuses):
+        print(line)
+
+
+def _cells(result: Result) -> dict[str, str]:
+    def time(us: float | None) -> str:
+        return "-" if us is None else f"{us:.2f}" if us < 1000 else f"{us:.0f}"
+
+    peers = {
+        name: "failed" if peer.status.startswith("failed") else time(peer.us) for name, peer in result.peers.items()
+    }
+    return {
+        "case": result.shape.case,
+        "heads": result.shape.heads,
+        "batch": str(result.shape.batch),
+        "time": time(result.us),
+        "GB/s": f"{result.gigabytes_per_second:.0f}",
+        "of floor": f"{result.floor_us / result.us:.0%}",
+        "no overlap": time(result.serial_us),
+        "unfused": time(result.plain_us),
+        **peers,
+        "speedup": "-" if result.speedup is None else f"{result.speedup:.2f}x",
+    }

@@ -1,0 +1,64 @@
+"""The flags that several commands share."""
+
+from __future__ import annotations
+
+import re
+from enum import StrEnum
+from typing import Annotated
+
+import typer
+
+from deltawave.compiler.ir import DType
+from deltawave.compiler.targets import GPU_TARGETS, Target
+from deltawave.kernels.request import Request
+
+
+class GateKind(StrEnum):
+    GDN = "gdn"
+    KDA = "kda"
+
+
+class StateType(StrEnum):
+    BF16 = "bf16"
+    F16 = "f16"
+    F32 = "f32"
+
+
+class StateLayout(StrEnum):
+    DK = "dk"
+    DV = "dv"
+
+
+Arch = Annotated[str, typer.Option(help=f"The target: cpu, {', '.join(GPU_TARGETS)}.")]
+Gate = Annotated[GateKind, typer.Option(help="One decay per head (gdn), or per key channel (kda).")]
+Heads = Annotated[str, typer.Option(metavar="HK/HV", help="Key heads and value heads.")]
+Dims = Annotated[str, typer.Option(metavar="DK/DV", help="The sizes of a key head and a value head.")]
+State = Annotated[StateType, typer.Option(help="The state's type.")]
+Layout = Annotated[StateLayout, typer.Option(help="The state's contiguous axis.")]
+Conv = Annotated[bool, typer.Option("--conv", help="Fuse the convolution.")]
+Norm = Annotated[bool, typer.Option("--norm", help="Fuse the gated norm.")]
+Pin = Annotated[str | None, typer.Option("--config", metavar="ID", help="Pin a configuration.")]
+Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. By default, the best at hand.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def pair(flag: str, text: str) -> tuple[int, int]:
+    """`16/32`, or `32` for `32/32`."""
+    match = re.fullmatch(r"\s*([0-9]{1,6})\s*(?:/\s*([0-9]{1,6})\s*)?", text)
+    if match is None or not int(match[1]) or not int(match[2] or 1):
+        raise ValueError(f"{flag} is {text!r}; it needs two positive numbers, such as 16/32")
+    return int(match[1]), int(match[2] or match[1])
+
+
+def request_of(
+    gate: GateKind, heads: str, dims: str, state: StateType, layout: StateLayout, conv: bool, norm: bool
+) -> Request:
+    sizes = *pair("--heads", heads), *pair("--dims", dims)
+    return Request(gate.value, *sizes, DType(state.value), layout.value, conv, norm)
+
+
+def gpu_target(arch: str) -> Target | None:
+    """None for the CPU."""
+    if arch != "cpu" and arch not in GPU_TARGETS:
+        raise ValueError(f"--arch is {arch!r}; it needs to be one of cpu, {', '.join(GPU_TARGETS)}")
+    return GPU_TARGETS.get(arch)

@@ -1,0 +1,43 @@
+"""Output. Results go to standard output, progress to standard error, and no text is ever taken for markup."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.table import Table
+
+from deltawave.dispatch.ids import CPU_ID, format_id
+from deltawave.kernels.config import Config
+
+
+def print_json(document: object) -> None:
+    print(json.dumps(document, indent=2))
+
+
+def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]], *, left: int = 1) -> None:
+    """The first `left` columns are text, and the others numbers. A narrow terminal wraps lines but loses no digit."""
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0))
+    for position, header in enumerate(headers):
+        table.add_column(header, justify="left" if position < left else "right")
+    for row in rows:
+        table.add_row(*row)
+    Console(markup=False, emoji=False, highlight=False, width=1000).print(table)
+
+
+def progress_bar() -> Progress:
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+    console = Console(stderr=True)
+    # It is redrawn only between measurements: a thread that did so would disturb them.
+    return Progress(*columns, console=console, auto_refresh=False, transient=True, disable=not console.is_terminal)
+
+
+def config_entry(config: Config | None, dropped: Sequence[str] = ()) -> dict[str, Any]:
+    """None is the CPU's one configuration."""
+    if config is None:
+        return {"id": CPU_ID, "tile": None, "knobs": {}, "dropped": []}
+    return {"id": format_id(config), "tile": list(config.tile), "knobs": config.knobs, "dropped": list(dropped)}

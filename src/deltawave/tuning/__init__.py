@@ -1,0 +1,1 @@
+"""Measurement: the benchmark and its peers, the sweep, and the choice of defaults."""

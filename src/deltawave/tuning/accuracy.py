@@ -1,0 +1,27 @@
+"""The one measure of error. Most outputs are below 1e-2, so an absolute tolerance would pass almost anything."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+
+def head_error(got: Tensor, want: Tensor) -> float:
+    """The worst head's L2 error, for tensors `[rows, heads, ...]`; infinite if anything is NaN.
+
+    It is relative to the larger of the head's norm and the row's root-mean-square head norm, since a single head can
+    cancel to nothing.
+    """
+    if not want.numel():
+        return 0.0
+    errors, norms = (torch.linalg.vector_norm(x.flatten(2), dim=2) for x in (got.to(want.dtype) - want, want))
+    scales = torch.maximum(norms, norms.square().mean(1, keepdim=True).sqrt())
+    worst = torch.where(errors == 0, 0.0, errors / scales).max().item()
+    return math.inf if math.isnan(worst) else worst
+
+
+def limit(dtype: torch.dtype) -> float:
+    """The most that decode may be off in a result of this type."""
+    return 1e-5 if dtype is torch.float32 else 4e-3

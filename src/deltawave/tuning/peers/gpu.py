@@ -1,0 +1,129 @@
+"""The decode kernels of vLLM, SGLang, FlashInfer and FLA."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from deltawave.compiler.ir import BF16
+from deltawave.tuning.peers.common import TOLERANCE, load, require
+from deltawave.tuning.workload import Arm, Workload
+
+
+def vllm(work: Workload) -> Arm:
+    """With conv or norm, the engine's three launches; the norm is FLA's, which vLLM has a copy of."""
+    request = work.request
+    require(request.kind == "gdn")
+    ops = "vllm.third_party.flash_linear_attention.ops.fused_recurrent"
+    step = _packed(work, load(ops, "fused_recurrent_gated_delta_rule_packed_decode"))
+    if not request.fused:
+        return Arm(lambda number: step(number, work.sets[number].qkv), tolerance=TOLERANCE)
+    conv = load("vllm.model_executor.layers.mamba.ops.causal_conv1d", "causal_conv1d_update")
+    norm = load("fla.modules.norm.fused_norm_gate", "rms_norm_gated")
+    convolved, gates = torch.empty_like(work.sets[0].qkv), [x.z.flatten(0, 1) for x in work.sets]
+    outputs = work.out.flatten(0, 1)
+
+    def call(number: int) -> Any:
+        qkv, slots = work.sets[number].qkv, work.sets[number].slots
+        if request.conv:
+            qkv = conv(qkv, work.taps, work.conv_weight, None, "silu", slots, out=convolved)
+        out = step(number, qkv)
+        if request.norm:
+            return norm(outputs, gates[number], work.norm_weight, None, work.shape.activation, eps=work.eps)
+        return out
+
+    return Arm(call, tolerance=TOLERANCE)
+
+
+def sglang(work: Workload) -> Arm:
+    require(not work.request.fused)
+    is_kda = work.request.kind == "kda"
+    name = f"fused_recurrent_{'kda' if is_kda else 'gated_delta_rule'}_packed_decode"
+    kernel = load("sglang.kernels.ops.attention.fla.fused_recurrent", name)
+    step = _packed(work, kernel, *([work.gate.lower_bound] if is_kda else []))
+    return Arm(lambda number: step(number, work.sets[number].qkv), tolerance=TOLERANCE)
+
+
+def flashinfer(work: Workload) -> Arm:
+    request, gate = work.request, work.gate
+    require(request.layout == "dk" and gate.beta_scale == 1 and min(request.key_dim, request.value_dim) >= 128)
+    if request.fused:
+        return _flashinfer_fused(work)
+    sets, out = _unpacked(work, token_axis=1), work.out[:, None]
+    require(request.kind == "gdn" or request.state is BF16)
+    gdn, kda = "gated_delta_rule_decode_pretranspose", "recurrent_kda"
+    kernel = load(f"flashinfer.{request.kind}_decode", gdn if request.kind == "gdn" else kda)
+    common = {"A_log": gate.A_log, "dt_bias": gate.dt_bias, "initial_state": work.state, "output": out}
+
+    def call(number: int) -> Tensor:
+        q, k, v, a, b, slots = sets[number]
+        if request.kind == "gdn":
+            kernel(q, k, v, None, a=a, b=b, initial_state_indices=slots, **common)
+        else:
+            raw = {"use_gate_in_kernel": True, "beta_is_logit": True, "lower_bound": gate.lower_bound}
+            kernel(q, k, v, a, b, ssm_state_indices=slots, **raw, **common)
+        return out
+
+    return Arm(call, tolerance=TOLERANCE)
+
+
+def fla(work: Workload) -> Arm:
+    """Only FLA's KDA kernel can address a pool."""
+    request, gate = work.request, work.gate
+    require(request.kind == "kda" and not request.fused and request.layout == "dk" and gate.beta_scale == 1)
+    kernel = load("fla.ops.kda.fused_recurrent", "fused_recurrent_kda_fwd")
+    sets, out = _unpacked(work, token_axis=0), work.out[None]
+    edges = torch.arange(work.shape.batch + 1, dtype=torch.int32, device=work.device)
+    options = {f"use_{part}_in_kernel": True for part in ("qk_l2norm", "gate", "beta_sigmoid")} | {
+        "state_v_first": True,
+        "lower_bound": gate.lower_bound,
+        "cu_seqlens": edges,
+        "out": out,
+    }
+
+    def call(number: int) -> Tensor:
+        *inputs, slots = sets[number]
+        kernel(*inputs, gate.A_log, gate.dt_bias, work.state, ssm_state_indices=slots, **options)
+        return out
+
+    return Arm(call, tolerance=TOLERANCE)
+
+
+def _flashinfer_fused(work: Workload) -> Arm:
+    request, gate, out = work.request, work.gate, work.out[None]
+    require(request.kind == "kda" and request.conv and request.norm and request.value_heads in (8, 12, 24, 32, 48, 96))
+    kernel = load("flashinfer.kda_decode", "fused_kda_decode")
+    weight = work.conv_weight.unflatten(0, (3, -1)).mT.contiguous()
+    calls = [
+        (x.qkv, weight, work.taps, x.a[None], x.b[None], gate.A_log, gate.dt_bias, x.slots, work.state, x.z)
+        for x in work.sets
+    ]
+    return Arm(lambda i: kernel(*calls[i], work.norm_weight, gate.lower_bound, work.eps, out), tolerance=TOLERANCE)
+
+
+def _packed(work: Workload, kernel: Any, *extra: object) -> Callable[[int, Tensor], Tensor]:
+    """Both engines' packed decode takes the same arguments."""
+    require(work.request.layout == "dk" and work.gate.beta_scale == 1)
+    gate, out, scale = work.gate, work.out[:, None], work.request.key_dim**-0.5
+    sets = [(x.a.flatten(1), x.b, x.slots) for x in work.sets]
+
+    def step(number: int, qkv: Tensor) -> Tensor:
+        a, b, slots = sets[number]
+        kernel(qkv, a, b, gate.A_log, gate.dt_bias, scale, work.state, out, slots, True, *extra)
+        return out
+
+    return step
+
+
+def _unpacked(work: Workload, token_axis: int) -> list[list[Tensor]]:
+    """Each set's q, k, v, a, b and slots, copied apart before the clock starts."""
+    return [
+        [*(part.unsqueeze(token_axis).contiguous() for part in (*work.split(x.qkv), x.a, x.b)), x.slots]
+        for x in work.sets
+    ]
+
+
+PEERS: dict[str, Callable[[Workload], Arm]] = {"vLLM": vllm, "SGLang": sglang, "FlashInfer": flashinfer, "FLA": fla}

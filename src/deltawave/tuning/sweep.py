@@ -1,0 +1,154 @@
+"""The sweep: measure configurations in child processes, keep every result, and make a table of the winners."""
+
+from __future__ import annotations
+
+import contextlib
+import datetime
+import functools
+import statistics
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from deltawave.compiler.ir import BF16, F32
+from deltawave.dispatch.ids import format_id, parse_id
+from deltawave.dispatch.table import Band, Case, Table
+from deltawave.kernels.config import Config
+from deltawave.runtime.interface import Runtime
+from deltawave.tuning import workers
+from deltawave.tuning.bench import environment
+from deltawave.tuning.results import Results
+from deltawave.tuning.search import NothingPassed, Search, Times
+from deltawave.tuning.shapes import GDN_LAYERS, KDA_LAYERS, Shape, expand
+from deltawave.tuning.workers import Crash, RuntimeFactory, Workers
+from deltawave.tuning.workload import WrongResult
+
+OnProgress: TypeAlias = Callable[[Case, int, int], None]
+"""Told how many more of a case's configurations are planned, and how many more are done."""
+
+_MAX_JOBS = 16  # Each holds a context on the GPU.
+_CHOICE = "choice"
+_METHOD = (
+    "bf16 inputs; each configuration checked against the float64 reference, then timed on cold state by graph replay "
+    "(median of {rounds}); a climb from the best tiles, one change at a time; the leaders timed again, interleaved "
+    "(median of {final_rounds}); for each batch size the lowest geometric mean over the shapes, among "
+    "configurations that give the same bits"
+)
+
+
+def shapes_for(case: Case, dims: tuple[int, int], batches: Sequence[int], layers: Sequence[Shape] = ()) -> list[Shape]:
+    layers = layers or (KDA_LAYERS if case.kind == "kda" else GDN_LAYERS)
+    changes = {"kind": case.kind, "key_dim": dims[0], "value_dim": dims[1], "conv": case.fused, "norm": case.fused}
+    return expand([x.with_request(**changes) for x in layers], [BF16 if case.state_bits == 16 else F32], batches)
+
+
+@dataclass
+class Sweep:
+    open_runtime: RuntimeFactory
+    shapes: Mapping[Case, Sequence[Shape]]
+    directory: Path
+    jobs: int | None = None
+    rounds: int = 3
+    final_rounds: int = 15
+    timeout: float = 300.0
+
+    @functools.cached_property
+    def runtime(self) -> Runtime:
+        runtime = self.open_runtime()
+        if not runtime.target.is_gpu:
+            raise ValueError("tuning needs a GPU; the CPU has one configuration")
+        return runtime
+
+    def run(self, cases: Sequence[Case], on_progress: OnProgress = lambda case, planned, done: None) -> None:
+        """Bring these cases to their choice, from wherever their results have got to."""
+        jobs = self.jobs or min(_MAX_JOBS, workers.usable_cores())
+        compilers, timer = (Workers(self.open_runtime, count, self.timeout) for count in (jobs, 1))
+        with contextlib.closing(compilers), contextlib.closing(timer):
+            for case in cases:
+                results = self._results(case)
+                if results.get(_CHOICE) is None:
+                    _CaseRun(self, case, results, compilers, timer, on_progress).run()
+
+    def choices(self) -> dict[Case, dict[str, Any]]:
+        """The record of each finished case, from this process or any other shard."""
+        started = (case for case in self.shapes if self._path(case).exists())
+        return {case: choice for case in started if (choice := self._results(case).get(_CHOICE))}
+
+    def table(self, earlier: Table | None = None) -> Table:
+        """The finished cases' rows, beside those of an earlier table's other cases."""
+        choices, request = self.choices(), next(iter(self.shapes.values()))[0].request
+        rows = {case: tuple(Band(n, parse_id(x)) for n, x in choice["rows"]) for case, choice in choices.items()}
+        notes = {str(case): self._notes(case, choice) for case, choice in choices.items()}
+        if earlier is not None:
+            rows, notes = {**earlier.rows, **rows}, {**earlier.measured, **notes}
+        return Table(self.runtime.target.name, (request.key_dim, request.value_dim), notes, rows)
+
+    def _notes(self, case: Case, choice: dict[str, Any]) -> dict[str, Any]:
+        ratios = [entry["us"] / entry["best_us"] for entry in choice["shapes"]]
+        return environment(self.runtime) | {
+            "date": choice["date"],
+            "method": _METHOD.format(rounds=self.rounds, final_rounds=self.final_rounds),
+            "heads": " ".join(dict.fromkeys(shape.heads for shape in self.shapes[case])),
+            "batches": " ".join(dict.fromkeys(str(shape.batch) for shape in self.shapes[case])),
+            "configurations_tried": choice["tried"],
+            "mean_ratio_to_best": round(statistics.geometric_mean(ratios), 4),
+            "worst_ratio_to_best": round(max(ratios), 4),
+        }
+
+    def _results(self, case: Case) -> Results:
+        header = {"device": self.runtime.name, "shapes": [str(shape) for shape in self.shapes[case]]}
+        self.directory.mkdir(parents=True, exist_ok=True)
+        return Results(self._path(case), header)
+
+    def _path(self, case: Case) -> Path:
+        return self.directory / f"{case}.jsonl"
+
+
+@dataclass(frozen=True)
+class _CaseRun:
+    sweep: Sweep
+    case: Case
+    results: Results
+    compilers: Workers
+    timer: Workers
+    on_progress: OnProgress
+
+    @property
+    def shapes(self) -> tuple[Shape, ...]:
+        return tuple(self.sweep.shapes[self.case])
+
+    def run(self) -> None:
+        try:
+            outcome = Search(self.shapes, self.sweep.runtime.target).run(self.measure, self.retime)
+        except NothingPassed as nothing:
+            example = next(iter(self.results.failures.items()), ("", ""))
+            raise NothingPassed(f"{self.case}: {nothing} ({': '.join(example)})") from None
+        rows = [(band.max_batch, format_id(band.config)) for band in outcome.rows]
+        details = {"shapes": outcome.comparison, "tried": outcome.tried, "failures": self.results.failures}
+        self.results.add(_CHOICE, rows=rows, date=datetime.date.today().isoformat(), **details)
+
+    def measure(self, configs: list[Config]) -> Times:
+        ids = {config: format_id(config) for config in configs}
+        new = [config_id for config_id in ids.values() if self.results.get(config_id) is None]
+        self.on_progress(self.case, len(new), 0)
+        if new:
+            signatures = self.timer.call(workers.signatures, self.shapes)
+            with contextlib.suppress(Crash):  # What cannot be compiled crashes again below, on its own.
+                self.compilers.map(workers.compile_ahead, [(s, x) for x in new for s in signatures])
+        for config_id in new:
+            try:
+                times = self.timer.call(workers.check_and_time, self.shapes, [config_id], self.sweep.rounds)
+                self.results.add(config_id, us=times[config_id])
+            except (WrongResult, Crash) as failure:
+                self.results.add(
+                    config_id, failure=f"{'crashed' if isinstance(failure, Crash) else 'wrong'}: {failure}"
+                )
+            self.on_progress(self.case, 0, 1)
+        records = {config: self.results.get(config_id) or {} for config, config_id in ids.items()}
+        return {config: record["us"] for config, record in records.items() if "us" in record}
+
+    def retime(self, configs: list[Config]) -> Times:
+        ids = [format_id(config) for config in configs]
+        times = self.timer.call(workers.check_and_time, self.shapes, ids, self.sweep.final_rounds)
+        return {config: times[config_id] for config, config_id in zip(configs, ids, strict=True)}

@@ -1,0 +1,111 @@
+"""The sweep's child processes. A kernel that crashes, hangs or spoils its device takes only one of them with it."""
+
+from __future__ import annotations
+
+import functools
+import multiprocessing
+import os
+import signal
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from typing import Any, TypeAlias, TypeVar
+
+import torch
+
+from deltawave.dispatch.ids import parse_id
+from deltawave.dispatch.space import resolve
+from deltawave.kernels.launches import decode_launches
+from deltawave.kernels.request import LayerSignature
+from deltawave.ops.layer import LayerCall
+from deltawave.runtime.devices import running_on
+from deltawave.runtime.interface import Runtime
+from deltawave.tuning.shapes import Shape
+from deltawave.tuning.timing import race
+from deltawave.tuning.workload import Workload
+
+RuntimeFactory: TypeAlias = Callable[[], Runtime]
+_T = TypeVar("_T")
+
+_SETS = 64
+_open_runtime: RuntimeFactory
+
+
+class Crash(RuntimeError):
+    pass
+
+
+class Workers:
+    """Processes that are started when they are first needed, and again after a crash."""
+
+    def __init__(self, open_runtime: RuntimeFactory, count: int, timeout: float) -> None:
+        self._open_runtime, self._count, self._timeout = open_runtime, count, timeout
+        self._pool: ProcessPoolExecutor | None = None
+
+    def map(self, job: Callable[..., _T], arguments: Sequence[tuple[Any, ...]]) -> list[_T]:
+        if self._pool is None:
+            spawn = multiprocessing.get_context("spawn")  # A GPU's context does not survive a fork.
+            self._pool = ProcessPoolExecutor(self._count, spawn, _start, (self._open_runtime,))
+        try:
+            futures = [self._pool.submit(job, *each) for each in arguments]
+            return [future.result(self._timeout) for future in futures]
+        except (BrokenProcessPool, TimeoutError, RuntimeError) as failure:  # A device's errors are RuntimeErrors.
+            self.close()
+            hung = isinstance(failure, TimeoutError)
+            raise Crash(f"no answer in {self._timeout:g} s" if hung else str(failure).partition("\n")[0]) from None
+
+    def call(self, job: Callable[..., _T], *arguments: Any) -> _T:
+        return self.map(job, [arguments])[0]
+
+    def close(self) -> None:
+        if self._pool is not None:
+            for process in list(self._pool._processes.values()):  # Only Python 3.14 has a public way.
+                process.kill()
+            self._pool.shutdown(cancel_futures=True)
+            self._pool = None
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def signatures(shapes: tuple[Shape, ...]) -> list[LayerSignature]:
+    with running_on(_runtime()):
+        return list(dict.fromkeys(LayerCall(**work.arguments(0)).arrange()[1] for work in _workloads(shapes)))
+
+
+def compile_ahead(signature: LayerSignature, config_id: str) -> None:
+    """Fill our cache and the driver's, where the process that times will find the kernel."""
+    runtime = _runtime()
+    spec, _ = resolve(signature.request, runtime.target, parse_id(config_id))
+    runtime.load([kernel for kernel, _ in decode_launches(signature, spec, runtime.target)])
+
+
+def check_and_time(shapes: tuple[Shape, ...], config_ids: Sequence[str], rounds: int) -> dict[str, list[float]]:
+    times: dict[str, list[float]] = {config_id: [] for config_id in config_ids}
+    for work in _workloads(shapes):
+        arms = {config_id: work.ours(config_id, _runtime()) for config_id in config_ids}
+        for arm in arms.values():
+            work.check(arm)
+        for config_id, us in race(_runtime(), work, arms, rounds).items():
+            times[config_id].append(us)
+    return times
+
+
+def _start(open_runtime: RuntimeFactory) -> None:
+    global _open_runtime
+    _open_runtime = open_runtime
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent answers an interruption, and ends its children.
+    torch.set_num_threads(1)
+
+
+@functools.cache
+def _runtime() -> Runtime:
+    runtime = _open_runtime()
+    runtime.compiles_ahead = False
+    return runtime
+
+
+@functools.lru_cache(maxsize=1)
+def _workloads(shapes: tuple[Shape, ...]) -> list[Workload]:
+    return [Workload(shape, _runtime().device, _SETS) for shape in shapes]
