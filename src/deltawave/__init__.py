@@ -8,17 +8,19 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from deltawave import reference
     from deltawave.dispatch.ids import PinRefused
+    from deltawave.ops.conv_step import conv_step
     from deltawave.ops.decode import decode
     from deltawave.ops.parts import Conv, Gate, Norm
 
 __version__ = "0.1.0"
-__all__ = ["Conv", "Gate", "Norm", "PinRefused", "decode", "reference"]
+__all__ = ["Conv", "Gate", "Norm", "PinRefused", "conv_step", "decode", "reference"]
 
 _HOMES = {
     "Conv": "ops.parts",
     "Gate": "ops.parts",
     "Norm": "ops.parts",
     "PinRefused": "dispatch.ids",
+    "conv_step": "ops.conv_step",
     "decode": "ops.decode",
 }
 

@@ -134,8 +134,16 @@ class NvptxLowering(Lowering):
         self._guarded(op, f"st.global{suffix} [$0], {_register_list(1, count)};", offset, mask, words)
 
     def lower_prefetch(self, op: Op, offset: LLValue, mask: LLValue) -> None:
-        bulk = f"cp.async.bulk.prefetch.L2.global [$0], {op.attr.size};"
-        self._guarded(op, bulk if op.attr.width > 1 else "prefetch.global.L2 [$0];", offset, mask, [])
+        if op.attr.width > 1:
+            self._guarded(op, f"cp.async.bulk.prefetch.L2.global [$0], {op.attr.size};", offset, mask, [])
+        else:
+            # `prefetch.global` sends a request for every lane. Loads coalesce, and a volatile one bypasses the L1.
+            self._effect(
+                "{ .reg .b16 unused; @$1 ld.volatile.global.b16 unused, [$0]; }",
+                VOID,
+                self.address(op.attr, offset),
+                mask,
+            )
 
     def _guarded(self, op: Op, text: str, offset: LLValue, mask: LLValue, words: Sequence[LLValue]) -> None:
         operands = [self.address(op.attr, offset), *words]

@@ -82,7 +82,7 @@ KNOBS = {
         ),
         Knob(
             "max_registers",
-            (0, 64, 96, 128, 168),
+            (0, 64, 80, 96, 128, 168),
             "cap a lane's registers, so that more workgroups are resident",
             "an NVIDIA target, and a cap below the one that the workgroup's size sets",
             lambda spec: (

@@ -76,7 +76,7 @@ class Checker:
 def number(label: str, given: object) -> float:
     if not isinstance(given, numbers.Real) or isinstance(given, bool):
         raise TypeError(f"{label} is {_describe(given)}; it needs to be a number")
-    if not (given <= _LARGEST and -given <= _LARGEST):
+    if not abs(given) <= _LARGEST:  # type: ignore[operator]
         raise ValueError(f"{label} is {given}; it needs to be finite in float32")
     return float(given)
 

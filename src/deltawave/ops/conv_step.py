@@ -12,7 +12,8 @@ from deltawave.ops import checks
 from deltawave.ops.checks import Checker
 from deltawave.ops.indices import IndexRules
 from deltawave.ops.parts import Conv
-from deltawave.ops.plan import Arrangement, Plan, PlanCache, new_output_view
+from deltawave.ops.plan import Arrangement, Plan, new_output_view
+from deltawave.ops.plan_cache import PlanCache
 from deltawave.runtime.devices import runtime_for
 
 _MAX_ELEMENTS = 1 << 30
@@ -33,9 +34,9 @@ def conv_step(
     """`silu(conv(x))` of one token per row, `[B, C]`, shifting the taps in place. Indices work as in `decode`."""
     checks.instance("conv", conv, Conv, optional=False)
     tensors = [x, read_indices, write_indices, conv.state, conv.weight, conv.bias, out]
-    plan, addresses, key = plans.find(tensors, [null_slot])
-    if plan is None:
-        plan = plans.keep(key, _plan(x, conv, read_indices, write_indices, null_slot, out))
+    plan, addresses = plans.find(
+        tensors, [null_slot], lambda: _plan(x, conv, read_indices, write_indices, null_slot, out)
+    )
     return plan.run(addresses, out, (read_indices, write_indices, None), validate)
 
 

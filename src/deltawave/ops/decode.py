@@ -13,7 +13,8 @@ from deltawave.kernels.spec import Spec
 from deltawave.ops import checks
 from deltawave.ops.layer import LayerCall
 from deltawave.ops.parts import Conv, Gate, Norm
-from deltawave.ops.plan import Plan, PlanCache
+from deltawave.ops.plan import Plan
+from deltawave.ops.plan_cache import PlanCache
 
 plans = PlanCache()
 
@@ -84,21 +85,35 @@ def decode(
         tensors += norm.z, norm.weight
         options += norm.eps, norm.activation
     tensors.append(out)
-    plan, addresses, key = plans.find(tensors, options)
-    if plan is None:
-        checks.instance("config", config, str)
-        checks.instance("validate", validate, bool, optional=False)
-        indexing = read_indices, write_indices, null_slot, cu_seqlens
-        layer = LayerCall(q, k, v, a, b, state, gate, conv, norm, *indexing, scale, l2norm, out)
-        plan = plans.keep(key, _plan(layer, config))
+    call = (
+        q,
+        k,
+        v,
+        a,
+        b,
+        state,
+        gate,
+        conv,
+        norm,
+        read_indices,
+        write_indices,
+        null_slot,
+        cu_seqlens,
+        scale,
+        l2norm,
+        out,
+    )
+    plan, addresses = plans.find(tensors, options, lambda: _plan(LayerCall(*call), config, validate))
     return plan.run(addresses, out, (read_indices, write_indices, cu_seqlens), validate)
 
 
-def _plan(layer: LayerCall, pin: str | None) -> Plan:
+def _plan(layer: LayerCall, pin: str | None, validate: bool) -> Plan:
     """Pick this call's kernel, and compile every other that a change of batch or length could need.
 
     Those are one for dense inputs in each range of batch sizes, and one general kernel. All give the same bits.
     """
+    checks.instance("config", pin, str)
+    checks.instance("validate", validate, bool, optional=False)
     call, dense = layer.arrange()
     request, target = dense.request, call.runtime.target
     general = replace(dense, operands=call.operands(dense=False))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,13 +15,11 @@ from deltawave.kernels.request import Operands, Signature
 from deltawave.kernels.rows import grid_rows
 from deltawave.ops.indices import IndexRules
 from deltawave.ops.overlap import overlap_guard, refuse_self_overlap
-from deltawave.ops.views import ALIGNMENT, View, input_operand, is_dense, pool_operand, weight_operand
-from deltawave.runtime.devices import forced_runtime
+from deltawave.ops.views import View, input_operand, is_dense, pool_operand, weight_operand
 from deltawave.runtime.interface import Runtime
 
 _POOLS = ("state", "taps", "next_state", "next_taps")
 _WEIGHTS = ("A_log", "dt_bias", "conv_weight", "conv_bias", "norm_weight")
-_MAX_PLANS = 4096
 
 
 @dataclass(frozen=True)
@@ -86,35 +84,6 @@ class Plan:
         for launch in self._launches:
             launch(addresses)
         return out
-
-
-class PlanCache:
-    def __init__(self) -> None:
-        self._plans: dict[Hashable, Plan] = {}
-
-    def find(self, tensors: Sequence[Any], options: list[Any]) -> tuple[Plan | None, list[int], Hashable]:
-        """A call's plan if it has one, its tensors' addresses, and its key. A known call is checked no further."""
-        addresses: list[int] = []
-        try:
-            for tensor in tensors:
-                if tensor is None:
-                    options.append(None)
-                else:
-                    addresses.append(address := tensor.data_ptr())
-                    options += tensor.shape, tensor.stride(), tensor.dtype, tensor.device, address % ALIGNMENT
-            key = (forced_runtime.get(), *options)
-            return self._plans.get(key), addresses, key
-        except (AttributeError, RuntimeError, TypeError):
-            return None, addresses, None  # Something is no tensor or no number, and planning will say what.
-
-    def keep(self, key: Hashable, plan: Plan) -> Plan:
-        if len(self._plans) >= _MAX_PLANS:
-            self.clear()
-        self._plans[key] = plan
-        return plan
-
-    def clear(self) -> None:
-        self._plans.clear()
 
 
 def new_output_view(dtype_of: View, shape: Sequence[int]) -> View:

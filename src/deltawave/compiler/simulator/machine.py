@@ -109,7 +109,7 @@ class _Workgroups:
         return np.concatenate(parts, axis=1)
 
     def _bitcast(self, op: Op, x: Array) -> Array:
-        return x.view(NUMPY_TYPES[op.dtype])
+        return np.asarray(x.view(NUMPY_TYPES[op.dtype]))
 
     def _convert(self, op: Op, x: Array) -> Array:
         if op.args[0].dtype is BF16:

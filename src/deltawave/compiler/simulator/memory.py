@@ -58,7 +58,7 @@ class Memory:
         return cells
 
     def addresses(self, cells: Array) -> Array:
-        return self.address + cells * self.buffer.dtype.size
+        return np.asarray(self.address + cells * self.buffer.dtype.size)
 
     def read(self, cells: Array, width: int) -> Array:
         index = cells[:, None] + np.arange(width)

@@ -1,0 +1,37 @@
+"""The back ends that one suite runs on. The GPU is skipped where there is none."""
+
+import functools
+from dataclasses import replace
+
+import pytest
+import torch
+
+from deltawave.compiler.targets import GPU_TARGETS
+from deltawave.runtime.cpu import CpuRuntime
+from deltawave.runtime.cuda import CudaRuntime
+from deltawave.runtime.simulator import SimulatorRuntime
+
+HOPPER = GPU_TARGETS["sm_90"]
+WAVE64 = replace(GPU_TARGETS["sm_80"], wave_size=64)
+"""No chip is like this. It shows that no kernel assumes 32 lanes, clusters or dependent launch."""
+
+BACKENDS = {
+    "cpu": CpuRuntime,
+    "wave32": lambda: SimulatorRuntime(HOPPER),
+    "wave64": lambda: SimulatorRuntime(WAVE64),
+    "cuda": lambda: CudaRuntime(0) if torch.cuda.is_available() else pytest.skip("no NVIDIA GPU"),
+}
+
+
+@functools.cache
+def opened(name):
+    runtime = BACKENDS[name]()
+    runtime.compiles_ahead = False  # It doubles the suite's time; test_compilation.py turns it on.
+    return runtime
+
+
+def fresh(runtime):
+    """The same back end as a user's process starts with: nothing loaded, and compiling ahead."""
+    if isinstance(runtime, SimulatorRuntime):
+        return SimulatorRuntime(runtime.target)
+    return CudaRuntime(0) if runtime.target.is_gpu else CpuRuntime()

@@ -1,0 +1,40 @@
+import os
+
+import pytest
+import torch
+from backends import BACKENDS, opened
+from hypothesis import HealthCheck, settings
+
+from deltawave.runtime.devices import running_on
+
+settings.register_profile("seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_environment(tmp_path_factory):
+    """Nothing of the user's is read or written: not the compile cache, not a tuning table."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("DELTAWAVE_")]:
+            patch.delenv(name)
+        patch.setenv("DELTAWAVE_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("OMP_WAIT_POLICY", "passive")
+        torch.set_num_threads(1)  # Spinning threads would starve the other test processes.
+        yield
+
+
+def _backend_fixture(names):
+    @pytest.fixture(params=names)
+    def fixture(request):
+        runtime = opened(request.param)
+        with running_on(runtime):
+            yield runtime
+
+    return fixture
+
+
+backend = _backend_fixture(list(BACKENDS))
+gpu_backend = _backend_fixture([name for name in BACKENDS if name != "cpu"])
+simulator = _backend_fixture(["wave32"])
+cpu = _backend_fixture(["cpu"])
+cuda = _backend_fixture(["cuda"])
