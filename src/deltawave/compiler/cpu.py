@@ -27,6 +27,11 @@ _POINTER = ll.PointerType()
 _CACHE_LINE = 64
 
 
+class _BFloat(ll.Type):  # type: ignore[misc]
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
 class CpuLowering(Lowering):
     def define_entry(self) -> None:
         kernel = self.kernel
@@ -78,6 +83,10 @@ class CpuLowering(Lowering):
         builder, width = self.builder, width_of(floats)
         if dtype is not BF16:
             return builder.bitcast(builder.fptrunc(floats, vector_of(ll.HalfType(), width)), vector_of(INT16, width))
+        if quiet_nans and width == 16 and "+avx512bf16" in self.kernel.target.llvm_features:
+            # One instruction for seven. It flushes subnormal numbers, so it is kept for the state.
+            halves = self.call("llvm.x86.avx512bf16.cvtneps2bf16.512", vector_of(_BFloat(), width), floats)
+            return builder.bitcast(halves, vector_of(INT16, width))
         bits, sixteen = builder.bitcast(floats, vector_of(INT32, width)), splat(INT32, 16, width)
         if not quiet_nans:  # Rounding would carry a NaN's payload into its sign.
             bits = builder.select(builder.fcmp_unordered("uno", floats, floats), splat(INT32, 0x7FC00000, width), bits)
@@ -103,5 +112,5 @@ class CpuLowering(Lowering):
         access = op.attr
         for start in range(0, access.width, _CACHE_LINE // access.buffer.dtype.size):
             line = self.address(Access(access.buffer, access.displacement + start, 1), offset)
-            for_reading, keep_near, is_data = INT32(0), INT32(3), INT32(1)
-            self.call("llvm.prefetch.p0", VOID, line, for_reading, keep_near, is_data)
+            for_reading, into_l2, is_data = INT32(0), INT32(2), INT32(1)
+            self.call("llvm.prefetch.p0", VOID, line, for_reading, into_l2, is_data)

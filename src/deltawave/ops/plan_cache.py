@@ -64,7 +64,8 @@ def _layout_guard(tensors: list[Tensor]) -> Callable[..., bool] | None:
 
     It takes a sixth of the time that reading those attributes does. It is private, so we can do without it.
     """
-    sizes, strides = [list(x.shape) for x in tensors], [list(x.stride()) for x in tensors]
+    sizes: Any = [list(x.shape) for x in tensors]
+    strides: Any = [list(x.stride()) for x in tensors]
     with contextlib.suppress(AttributeError, TypeError):
         guards = torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides)
         return guards.check

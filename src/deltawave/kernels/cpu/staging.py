@@ -7,7 +7,7 @@ import math
 from deltawave.compiler.control import Cell, loop
 from deltawave.compiler.ir import F32
 from deltawave.compiler.maths import fma, sums
-from deltawave.compiler.tensor import Tensor
+from deltawave.compiler.tensor import Tensor, prefetching
 from deltawave.compiler.trace import current
 from deltawave.compiler.values import Index, Value, constant, select
 from deltawave.kernels import gate, norm
@@ -15,6 +15,8 @@ from deltawave.kernels.arguments import Head
 from deltawave.kernels.conv import Window, load_input
 from deltawave.kernels.recurrence import Step
 from deltawave.kernels.rows import Row
+
+_LINE_ELEMENTS = 32
 
 
 def vector_width(count: int) -> int:
@@ -59,6 +61,21 @@ class Staged:
         width = vector_width(count)
         with loop(0, count, width) as start:
             self.values.starting_at(start).store(self._take_input(head, "v", first + start, width))
+
+    def prefetch(self, head: Head) -> None:
+        """Announce a later head's inputs and taps: many runs of a few lines, too short for the processor to spot."""
+        request = self.request
+        width = math.gcd(request.key_dim, request.value_dim, _LINE_ELEMENTS)
+        with prefetching():
+            with loop(0, request.key_dim, width) as start:
+                for name in ("q", "k"):
+                    load_input(head, self._row, name, start, width)
+                if request.kind == "kda":
+                    gate.decay(head, start, width)
+            with loop(0, request.value_dim, width) as start:
+                load_input(head, self._row, "v", start, width)
+                if request.norm:
+                    norm.gain(head, start, width)
 
     def decay(self, start: Index, width: int) -> Value:
         return self._decay.starting_at(start).load(width) if self._head_decay is None else self._head_decay

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 
 from deltawave.compiler.control import Cell, loop, when
@@ -13,10 +12,10 @@ from deltawave.compiler.values import Index, Mask, Value, constant
 from deltawave.kernels.cpu.staging import Staged, quiet, vector_width
 
 _BLOCK = 4
-"""Rows or columns taken together: eight sums, their operands and the state fill AVX2's sixteen registers."""
-
-_LINE_BYTES = 64
-_PREFETCH_BYTES = 4096
+"""The rows or columns whose sums are finished together."""
+_UNROLL = 8
+_SHORT_ROW_BYTES = 256
+_PREFETCH_BYTES = 8192
 
 
 @dataclass(frozen=True)
@@ -33,32 +32,40 @@ class Sweep:
         (self._by_column if self.staged.request.layout == "dv" else self._by_row)()
 
     def _by_row(self) -> None:
-        """Vectors lie along DK. A few rows are read, reduced, and updated while they are still in the first cache."""
+        """Vectors lie along DK. A few rows are read, reduced, and updated while they are still in the first cache.
+
+        Both passes go in the order of the addresses: taking rows side by side halves the memory's bandwidth.
+        """
         staged, size = self.staged, self.staged.request.key_dim
-        width = vector_width(size)
-        line = math.gcd(size, _LINE_BYTES // self.source.dtype.size)
-        ahead = max(_BLOCK, _PREFETCH_BYTES // (size * self.source.dtype.size))
-        with loop(0, self.rows, _BLOCK) as first:
-            totals = [Cell(constant(0.0, F32, width)) for _ in range(2 * _BLOCK)]
-            with loop(0, size, line) as start:
-                for column in (start + offset for offset in range(0, line, width)):
-                    k, q = (x.starting_at(column).load(width) for x in (staged.decayed_k, staged.decayed_q))
-                    for i in range(_BLOCK):
-                        s = self.source[first + i].starting_at(column).load(width).to(F32)
-                        for total, x in ((totals[i], k), (totals[_BLOCK + i], q)):
-                            total.set(fma(s, x, total.get()))
-                for i in range(_BLOCK):
-                    self.source[first + (ahead + i), start].prefetch()
-            u = self._solve(first, *sums([total.get() for total in totals]).split(_BLOCK))
-            updates = [u[i].broadcast(width) for i in range(_BLOCK)]
-            with when(self.stores), loop(0, size, line) as start:
-                for column in (start + offset for offset in range(0, line, width)):
-                    k, decay = staged.k.starting_at(column).load(width), staged.decay(column, width)
-                    for i, update in enumerate(updates):
-                        source, destination = (
-                            x[first + i].starting_at(column) for x in (self.source, self.destination)
-                        )
-                        _update(source, destination, decay, update, k)
+        width, row_bytes = vector_width(size), size * self.source.dtype.size
+        stretch = max(n for n in range(width, _UNROLL * width + 1, width) if size % n == 0)
+        # Rows share the cost of their reduction, but long ones wait for memory, which prefers them one at a time.
+        block = _BLOCK if row_bytes <= _SHORT_ROW_BYTES else 1
+
+        def products(row: Index) -> list[Value]:
+            totals = [Cell(constant(0.0, F32, width)) for _ in range(2)]
+            with loop(0, size, stretch) as start:
+                self.source[row + _PREFETCH_BYTES // row_bytes].starting_at(start).prefetch(stretch)
+                for column in (start + offset for offset in range(0, stretch, width)):
+                    s = self.source[row].starting_at(column).load(width).to(F32)
+                    for total, x in zip(totals, (staged.decayed_k, staged.decayed_q), strict=True):
+                        total.set(fma(s, x.starting_at(column).load(width), total.get()))
+            return [total.get() for total in totals]
+
+        def update(row: Index, u: Value) -> None:
+            with loop(0, size, stretch) as start:
+                for column in (start + offset for offset in range(0, stretch, width)):
+                    source, destination, k = (
+                        x.starting_at(column) for x in (self.source[row], self.destination[row], staged.k)
+                    )
+                    _update(source, destination, staged.decay(column, width), u, k.load(width))
+
+        with loop(0, self.rows, block) as first:
+            with_k, with_q = zip(*(products(first + i) for i in range(block)), strict=True)
+            u = self._solve(first, *sums([*with_k, *with_q]).split(block))
+            with when(self.stores):
+                for i in range(block):
+                    update(first + i, u[i].broadcast(width))
 
     def _by_column(self) -> None:
         """Vectors lie along DV, so nothing is reduced; but every column is read before the first is updated."""
