@@ -10,6 +10,7 @@ import re
 
 from deltawave.kernels.config import Config, Setting, Tile
 from deltawave.kernels.knobs import KNOBS
+from deltawave.kernels.spec import unknown_size
 
 CPU_ID = "cpu"
 """The CPU's schedule has neither tiles nor knobs, and this one configuration."""
@@ -40,6 +41,9 @@ def parse_id(text: str) -> Config:
     tile = _TILE.fullmatch(head)
     if tile is None:
         raise refuse("an id starts with a tile, such as nw4_wtk16_bpv1; `deltawave configs` lists them")
+    sizes = Tile(*map(int, tile.groups()))
+    if reason := unknown_size(sizes):
+        raise refuse(reason)
     settings: dict[str, Setting] = {}
     for item in items:
         name, has_value, spelling = item.partition("=")
@@ -51,4 +55,4 @@ def parse_id(text: str) -> Config:
         if (value := spellings.get(spelling if has_value else "true")) is None:
             raise refuse(f"{name} needs one of the values {', '.join(spellings)}")
         settings[name] = value
-    return Config.of(Tile(*map(int, tile.groups())), settings)
+    return Config.of(sizes, settings)

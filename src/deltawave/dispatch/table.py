@@ -95,7 +95,7 @@ def _parse(document: object, origin: str) -> Table:
     if (version := _field(document, "format", int)) != FORMAT:
         raise ValueError(f"its format is {version}, and this release reads format {FORMAT}")
     head_size = _field(document, "head_size", list)
-    if [type(size) for size in head_size] != [int, int]:
+    if [type(size) for size in head_size] != [int, int] or min(head_size) < 1:
         raise ValueError(f"head_size is {head_size}; it needs to be [DK, DV]")
     rows: dict[Case, list[Band]] = {}
     for number, row in enumerate(_field(document, "rows", list), 1):

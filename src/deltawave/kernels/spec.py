@@ -31,11 +31,17 @@ def is_masked(request: Request, target: Target) -> bool:
     )
 
 
-def refusal(request: Request, target: Target, tile: Tile) -> str | None:
-    """Why the tile cannot run the request, or None if it can."""
+def unknown_size(tile: Tile) -> str | None:
     for (name, values), value in zip(TILE_AXES.items(), tile, strict=True):
         if value not in values:
             return f"{name} is {value}; it needs to be one of {', '.join(map(str, values))}"
+    return None
+
+
+def refusal(request: Request, target: Target, tile: Tile) -> str | None:
+    """Why the tile cannot run the request, or None if it can."""
+    if reason := unknown_size(tile):
+        return reason
     if request.fused and tile.parts > 1:
         return f"BPV is {tile.parts}; conv and norm need the whole head in one workgroup, so BPV 1"
     columns, rows = CHUNK * tile.row_lanes, tile.parts * tile.waves * target.wave_size // tile.row_lanes

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from deltawave.ops.views import ALIGNMENT
 from deltawave.runtime.devices import forced_runtime
 
 _MAX_PLANS = 4096
-_address_of = Tensor.data_ptr
+_address_of, _is_nested = Tensor.data_ptr, operator.attrgetter("is_nested")
 
 
 class PlanCache:
@@ -29,6 +30,8 @@ class PlanCache:
         tensors = [tensor for tensor in given if tensor is not None]
         try:
             addresses = list(map(_address_of, tensors))
+            if any(map(_is_nested, tensors)):  # The guard would abort the process.
+                raise TypeError("a nested tensor")
             offsets = [address % ALIGNMENT for address in addresses]
             outline = (forced_runtime.get(), tensors[0].shape, *map(type, given), *offsets, *options)
             latest = self._latest.get(outline)
@@ -46,10 +49,7 @@ class PlanCache:
         self._latest.clear()
 
     def _find_by_layouts(self, outline: Hashable, tensors: list[Tensor], make: Callable[[], Plan]) -> Plan:
-        try:
-            key = outline, *((x.shape, x.stride(), x.dtype, x.device) for x in tensors)
-        except RuntimeError:  # A nested tensor has no shape.
-            return make()
+        key = outline, *((x.shape, x.stride(), x.dtype, x.device) for x in tensors)
         if (plan := self._by_layouts.get(key)) is None:
             if len(self._by_layouts) >= _MAX_PLANS:
                 self.clear()

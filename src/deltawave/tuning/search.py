@@ -23,10 +23,10 @@ Times: TypeAlias = Mapping[Config, Sequence[float]]
 
 _USUAL_KNOBS: dict[str, Setting] = dict.fromkeys(
     ("interleave_cols", "stream_rows", "conv_once", "out_lds", "cluster_taps"), True
-)
-_MAX_LANE_ELEMENTS = 128
-_CLIMBERS_PER_BAND = 2
-_MAX_CLIMBS = 4
+) | {"prefetch": "all"}
+_LANE_ELEMENTS = range(16, 129)
+_CLIMBERS = (2, 1, 1, 1)
+"""For each round of the climb, from how many families."""
 _FINALISTS_PER_BAND = 3
 _TIE = 1.002
 
@@ -47,10 +47,11 @@ class Search:
         times = dict(measure(self._seeds()))
         if not times:
             raise NothingPassed("no configuration ran and matched the reference")
-        for _ in range(_MAX_CLIMBS):
-            leaders = self._leaders(times, _CLIMBERS_PER_BAND, families=1)
+        for families in _CLIMBERS:
+            leaders = self._leaders(times, 1, families)
             times |= measure(self._canonical(step for leader in leaders for step in _neighbours(leader)))
-        final = retime(self._leaders(times, _FINALISTS_PER_BAND, families=2))
+        of_each_shape = [min(times, key=lambda config: times[config][i]) for i in range(len(self.shapes))]
+        final = retime(list(dict.fromkeys(self._leaders(times, _FINALISTS_PER_BAND, 2) + of_each_shape)))
         return Outcome(self, self._best(self._families(final)[0], final), final, len(times))
 
     @property
@@ -63,9 +64,8 @@ class Search:
     def _seeds(self) -> list[Config]:
         request = self.shapes[0].request
         specs = [Spec(request, self.target, Config(tile)) for tile in legal_tiles(request, self.target)]
-        likely = [s for s in specs if s.fits_registers and s.columns <= 16 and s.rows * s.columns <= _MAX_LANE_ELEMENTS]
-        stacks = [_USUAL_KNOBS, _USUAL_KNOBS | {"prefetch": "all"}]
-        return self._canonical(Config.of(spec.tile, stack) for spec in likely or specs for stack in stacks)
+        likely = [s for s in specs if s.fits_registers and s.columns <= 16 and s.rows * s.columns in _LANE_ELEMENTS]
+        return self._canonical(Config.of(spec.tile, _USUAL_KNOBS) for spec in likely or specs)
 
     def _canonical(self, configs: Iterable[Config]) -> list[Config]:
         """Those that are legal, less the knobs that no shape reads, each once."""
@@ -90,14 +90,12 @@ class Search:
         return sorted(families.values(), key=score)
 
     def _leaders(self, times: Times, per_band: int, families: int) -> list[Config]:
-        leaders = [
+        return [
             config
             for family in self._families(times)[:families]
             for band in self.bands
             for config in sorted(family, key=lambda config: _mean(times[config], band))[:per_band]
         ]
-        of_each_shape = [min(times, key=lambda config: times[config][i]) for i in range(len(self.shapes))]
-        return list(dict.fromkeys(leaders + of_each_shape))
 
     def _best(self, family: list[Config], times: Times) -> list[Config]:
         """For each band the lowest geometric mean; among ties, the fewest knobs."""

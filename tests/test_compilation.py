@@ -1,0 +1,138 @@
+"""When kernels are compiled, and the cache that keeps them."""
+
+import os
+import subprocess
+import sys
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+from backends import HOPPER, fresh
+from layers import BF16, all_same_bits, check, make_call, padded, run_on_a_copy
+
+import deltawave as dw
+from deltawave.compiler import codegen
+from deltawave.compiler.ir import F32
+from deltawave.compiler.tensor import Operand, Tensor
+from deltawave.compiler.trace import Trace
+from deltawave.compiler.values import constant
+from deltawave.runtime import cache
+from deltawave.runtime.devices import running_on
+
+
+@pytest.mark.parametrize("fused", [{}, {"conv": 4, "norm": "silu"}], ids=["plain", "fused"])
+@pytest.mark.parametrize("first_rows", [1, 70])
+def test_batch_length_and_pool_size_never_cause_a_compilation(backend, monkeypatch, first_rows, fused):
+    runtime, layer = fresh(backend), {"heads": (1, 3), "dims": (128, 128), "inputs": BF16, **fused}
+    with running_on(runtime):
+        first = make_call(runtime, rows=first_rows, **layer)
+        result = run_on_a_copy(first)
+        monkeypatch.setattr(runtime, "_load", lambda kernel: pytest.fail(f"{kernel.name} was compiled"))
+        for rows, tokens in ((1, ()), (2, (1,)), (17, ()), (50, ()), *([] if fused else [(3, (2,)), (1, (7,))])):
+            call = make_call(runtime, rows=rows, tokens=tokens, **layer)
+            dw.decode(**call)
+            check(call | {"k": padded(call["k"], before=rows)})
+        assert all_same_bits(run_on_a_copy(first), result)
+
+
+def store_kernel(number=1.0, target=HOPPER, threads=32):
+    with Trace(target) as trace:
+        Tensor.argument("out", Operand(F32, (1,))).store(constant(number, F32))
+    return trace.finish("store", threads=threads)
+
+
+@pytest.fixture
+def compilations(tmp_path, monkeypatch):
+    monkeypatch.setenv("DELTAWAVE_CACHE_DIR", str(tmp_path / "my cache"))
+    compiled, compile_kernel = [], codegen.compile_kernel
+    monkeypatch.setattr(codegen, "compile_kernel", lambda kernel: compiled.append(kernel) or compile_kernel(kernel))
+    return compiled
+
+
+def test_a_kernel_is_compiled_once(compilations):
+    assert cache.binary(store_kernel()) == cache.binary(store_kernel())
+    assert len(compilations) == len(list(cache.directory().iterdir())) == 1
+
+
+def test_all_that_changes_the_code_changes_the_key(compilations, monkeypatch):
+    older = replace(HOPPER, llvm_cpu="sm_80")
+    kernels = [store_kernel(0.0), store_kernel(-0.0), store_kernel(0.0, older), store_kernel(0.0, threads=64)]
+    assert len({cache.binary(kernel) for kernel in kernels}) == 4
+    monkeypatch.setattr(codegen, "LLVM_VERSION", (99, 0, 0))
+    cache.binary(kernels[0])
+    monkeypatch.setattr(cache, "_compiler_digest", lambda: "another release")
+    cache.binary(kernels[0])
+    assert len(compilations) == 6
+
+
+@pytest.mark.parametrize("damage", [lambda x: b"", lambda x: x[:-9], lambda x: x.replace(b"st.", b"ld.")])
+def test_a_damaged_entry_is_compiled_again_and_mended(compilations, damage):
+    code = cache.binary(store_kernel())
+    (entry,) = cache.directory().iterdir()
+    entry.write_bytes(damage(entry.read_bytes()))
+    assert [cache.binary(store_kernel()) for _ in range(2)] == [code, code]
+    assert len(compilations) == 2
+
+
+def test_an_entry_under_another_kernels_name_is_not_believed(compilations):
+    codes = [cache.binary(store_kernel(number)) for number in (1.0, 2.0)]
+    first, second = cache.directory().iterdir()
+    first.write_bytes(second.read_bytes())
+    assert [cache.binary(store_kernel(number)) for number in (1.0, 2.0)] == codes
+
+
+def test_a_cache_that_cannot_be_created_only_costs_time(compilations):
+    cache.directory().write_text("a file is in the way")
+    assert cache.binary(store_kernel()) == cache.binary(store_kernel())
+    assert len(compilations) == 2
+
+
+def test_a_write_that_fails_leaves_nothing_behind(compilations, monkeypatch):
+    def read_only(path, target):
+        raise PermissionError(path)
+
+    monkeypatch.setattr(Path, "replace", read_only)
+    assert b".entry store" in cache.binary(store_kernel())
+    assert not list(cache.directory().iterdir())
+
+
+def test_threads_compile_and_call_at_once(backend, compilations):
+    runtime = fresh(backend)
+
+    def work(seed):
+        with running_on(runtime):
+            for _ in range(5):
+                check(make_call(runtime, dims=(16, 8 + seed % 2 * 8), seed=seed))
+
+    with ThreadPoolExecutor(6) as threads:
+        list(threads.map(work, range(6)))
+    assert len({kernel.text for kernel in compilations}) == len(compilations)
+
+
+def test_processes_share_an_empty_cache(cpu, compilations):
+    script = "import backends, layers; layers.check(layers.make_call(backends.opened('cpu')))"
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    children = [subprocess.Popen([sys.executable, "-c", script], env=environment) for _ in range(3)]
+    assert [child.wait() for child in children] == [0, 0, 0]
+    with running_on(runtime := fresh(cpu)):
+        check(make_call(runtime))
+    assert not compilations
+    assert len(list(cache.directory().iterdir())) == 2  # The dense kernel and the general one.
+
+
+def test_a_plan_keeps_no_tensor_alive(backend):
+    call = make_call(backend, rows=11)
+    dw.decode(**call)
+    state = weakref.ref(call.pop("state"))
+    assert state() is None
+
+
+def test_a_known_call_allocates_its_output_and_nothing_else(cpu):
+    call = make_call(cpu, conv=4, norm="silu", inputs=BF16)
+    dw.decode(**call)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        out = dw.decode(**call)
+    assert sum(max(0, event.self_cpu_memory_usage) for event in profile.events()) == out.nbytes

@@ -1,0 +1,66 @@
+"""Threads, and processors other than this one."""
+
+import pytest
+import torch
+from layers import BF16, F16, F32, all_same_bits, by_column, check, make_call, run_on_a_copy
+
+import deltawave as dw
+from deltawave.compiler.codegen import compile_kernel, host_target
+from deltawave.compiler.targets import cpu_target
+from deltawave.kernels.cpu.decode import decode_kernel
+from deltawave.ops.layer import LayerCall
+from deltawave.runtime.cpu import CpuRuntime, find_openmp
+from deltawave.runtime.devices import running_on
+
+X86 = "x86_64-unknown-linux-gnu"
+OLDER = {"sse2": ("x86-64", {}), "avx2": ("haswell", {"avx2": True, "f16c": True})}
+
+
+def runtime_of(target=None):
+    runtime = CpuRuntime(target)
+    runtime.compiles_ahead = False
+    return runtime
+
+
+@pytest.mark.skipif(find_openmp() is None, reason="this PyTorch has no OpenMP")
+def test_pytorch_sets_the_thread_count_which_changes_no_bit(request):
+    runtime, teams = runtime_of(), []
+    parallel = runtime.parallel
+    runtime.parallel = lambda *arguments: teams.append(arguments[2]) or parallel(*arguments)
+    request.addfinalizer(lambda: torch.set_num_threads(1))
+    with running_on(runtime):
+        call = make_call(runtime, rows=37, conv=4, norm="silu")
+        alone = run_on_a_copy(call)
+        for threads in (2, 5):
+            torch.set_num_threads(threads)
+            assert all_same_bits(run_on_a_copy(call), alone)
+        runtime.parallel = None
+        check(make_call(runtime, rows=36, conv=4, norm="silu"))
+    assert teams == [2, 5]
+
+
+@pytest.mark.skipif("+avx2" not in host_target().llvm_features, reason="it runs x86 code up to AVX2")
+@pytest.mark.parametrize("layout", [torch.clone, by_column])
+@pytest.mark.parametrize(("chip", "state"), [("sse2", BF16), ("avx2", BF16), ("avx2", F16), ("avx2", F32)])
+def test_narrower_vectors(chip, state, layout):
+    with running_on(runtime := runtime_of(cpu_target(X86, *OLDER[chip]))):
+        call = make_call(runtime, "kda", dims=(96, 40), inputs=BF16, state=state, conv=4, norm="silu")
+        check(call | {"state": layout(call["state"])})
+
+
+def test_f16_without_its_instructions_is_refused():
+    with running_on(runtime := runtime_of(cpu_target(X86, *OLDER["sse2"]))), pytest.raises(TypeError, match="F16C"):
+        dw.decode(**make_call(runtime, state=F16))
+
+
+def test_the_kernel_compiles_for_aarch64(cpu):
+    signature = LayerCall(**make_call(cpu, inputs=F16, state=BF16, conv=4, norm="silu")).arrange()[1]
+    target = cpu_target("aarch64-unknown-linux-gnu", "neoverse-n1", {})
+    assembly = compile_kernel(decode_kernel(signature, target), assembly=True).decode()
+    assert "fmla" in assembly
+    assert "\tbl\t" not in assembly  # It calls no library.
+
+
+def test_an_unknown_architecture_is_refused():
+    with pytest.raises(ValueError, match=r"riscv64.*x86-64 or AArch64"):
+        cpu_target("riscv64-unknown-linux-gnu", "generic", {})

@@ -1,0 +1,179 @@
+"""`auto`: the shipped table, the fallback, and a user's own table."""
+
+import itertools
+import json
+import re
+import shutil
+import subprocess
+from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+from backends import HOPPER, WAVE64
+from layers import BF16, F32, by_column, check, make_call
+
+from deltawave.compiler import ir
+from deltawave.compiler.codegen import compile_kernel
+from deltawave.compiler.targets import GPU_TARGETS
+from deltawave.dispatch.ids import format_id
+from deltawave.dispatch.select import choose, for_batch
+from deltawave.dispatch.space import configurations
+from deltawave.dispatch.table import CASES, SHIPPED, read_table
+from deltawave.kernels.knobs import KNOBS
+from deltawave.kernels.launches import decode_launches
+from deltawave.kernels.request import Request
+from deltawave.ops.layer import LayerCall
+
+REQUESTS = [
+    Request(case.kind, 16, 32, 128, 128, ir.F32 if case.state_bits == 32 else ir.BF16, "dk", case.fused, case.fused)
+    for case in CASES
+]
+FORMAT_1 = Path(__file__).with_name("data") / "table-format-1.json"
+
+
+def ids(choices):
+    return [format_id(choice.spec.config) for choice in choices]
+
+
+def test_the_shipped_table_is_whole_and_says_how_it_was_measured():
+    table = read_table(SHIPPED / "sm_90.json")
+    assert set(table.rows) == set(CASES)
+    for case in CASES:
+        assert {"device", "date", "method", "heads", "batches"} <= table.measured[str(case)].keys()
+
+
+@pytest.mark.parametrize("layer", REQUESTS, ids=map(str, CASES))
+def test_auto_keeps_every_measured_row_and_ignores_the_head_count(layer):
+    rows = read_table(SHIPPED / "sm_90.json").rows[CASES[REQUESTS.index(layer)]]
+    for heads in (1, 16, 96):
+        choices = choose(replace(layer, key_heads=heads, value_heads=2 * heads), HOPPER)
+        assert [(choice.max_batch, choice.spec.config) for choice in choices] == list(rows)
+
+
+@pytest.mark.parametrize("dims", [(128, 128), (64, 64), (96, 192), (80, 80), (512, 8), (8, 512)])
+@pytest.mark.parametrize("target", [HOPPER, GPU_TARGETS["sm_86"], WAVE64], ids=["sm_90", "sm_86", "wave64"])
+def test_auto_is_a_listed_configuration_and_replays_from_its_id(target, dims):
+    for layer, layout in itertools.product(REQUESTS, ("dk", "dv")):
+        request = replace(layer, key_dim=dims[0], value_dim=dims[1], layout=layout)
+        choices = choose(request, target)
+        assert len({choice.spec.rounding for choice in choices}) == 1
+        for choice in choices:
+            assert choice.spec.config in configurations(request, target, choice.spec.tile)
+            assert choose(request, target, format_id(choice.spec.config))[0].spec == choice.spec
+
+
+def test_other_nvidia_targets_borrow_the_table_and_say_so():
+    assert "borrowed" not in choose(REQUESTS[0], HOPPER)[0].reason
+    assert re.match(
+        "borrowed from .* sm_90; not measured on sm_120", choose(REQUESTS[0], GPU_TARGETS["sm_120"])[0].reason
+    )
+
+
+@pytest.fixture(scope="module")
+def ptxas():
+    wheel = find_spec("nvidia")
+    places = [
+        str(path) for root in (wheel.submodule_search_locations if wheel else ()) for path in Path(root).glob("*/bin")
+    ]
+    return shutil.which("ptxas") or shutil.which("ptxas", path=":".join(places)) or pytest.skip("no ptxas")
+
+
+@pytest.mark.parametrize("dims", [(64, 64), (128, 128), (96, 192), (192, 192), (256, 256)])
+@pytest.mark.parametrize("fused", [{}, {"conv": 4, "norm": "silu"}], ids=["plain", "fused"])
+@pytest.mark.parametrize(("kind", "state"), list(itertools.product(["gdn", "kda"], [BF16, F32])))
+def test_auto_does_not_spill(simulator, ptxas, tmp_path, kind, state, fused, dims):
+    call = make_call(simulator, kind, (1, 2), dims, rows=1, inputs=BF16, state=state, **fused)
+    if fused:
+        call["conv"] = replace(call["conv"], state=by_column(call["conv"].state))
+    signature = LayerCall(**call).arrange()[1]
+    for choice in choose(signature.request, HOPPER):
+        (tmp_path / "kernel.ptx").write_bytes(compile_kernel(decode_launches(signature, choice.spec, HOPPER)[0][0]))
+        command = [ptxas, "-v", "-arch=sm_90", "kernel.ptx"]
+        report = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stderr
+        assert " 0 bytes spill stores" in report, ids([choice])
+
+
+@pytest.fixture
+def use_table(tmp_path, monkeypatch):
+    def use(content):
+        path = tmp_path / "my table [1].json"
+        path.write_bytes(content if isinstance(content, bytes) else json.dumps(content).encode())
+        monkeypatch.setenv("DELTAWAVE_TABLE", str(path))
+
+    return use
+
+
+@pytest.fixture
+def document():
+    return json.loads(FORMAT_1.read_bytes())
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        str.encode,
+        lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
+        lambda text: text.encode("utf-16"),
+        lambda text: f"\n{text}\n\n".encode(),
+    ],
+)
+def test_a_users_table_of_format_1_however_it_was_saved(use_table, save):
+    shipped = ids(choose(REQUESTS[-1], HOPPER))
+    use_table(save(FORMAT_1.read_text()))
+    choices = choose(REQUESTS[0], HOPPER)
+    assert ids(for_batch(choices, batch) for batch in (8, 9)) == [
+        "nw1_wtk8_bpv16+prefetch=all",
+        "nw2_wtk8_bpv4+max_registers=128+stream_rows",
+    ]
+    assert ids(choose(REQUESTS[-1], HOPPER)) == shipped
+
+
+def test_a_table_is_written_as_it_is_read():
+    assert read_table(FORMAT_1).to_json() == FORMAT_1.read_text()
+
+
+def test_decode_runs_a_users_table(simulator, use_table, document, monkeypatch):
+    use_table(document)
+    threads, bind = [], simulator.bind
+    monkeypatch.setattr(simulator, "bind", lambda kernel, *rest: threads.append(kernel.threads) or bind(kernel, *rest))
+    for rows in (8, 9):
+        check(make_call(simulator, heads=(1, 1), dims=(128, 128), rows=rows, state=BF16) | {"scale": 0.25})
+    assert threads == [32, 64]
+
+
+def test_an_occupancy_knob_holds_only_at_the_measured_head_size(use_table, document):
+    use_table(document)
+    choice = choose(replace(REQUESTS[0], value_dim=256), HOPPER)[-1]
+    assert KNOBS["max_registers"].is_occupancy
+    assert (format_id(choice.spec.config), choice.dropped) == ("nw2_wtk8_bpv4+stream_rows", ("max_registers",))
+
+
+def test_rows_that_would_change_the_bits_give_way_to_the_last(use_table, document):
+    document["rows"][0]["id"] = "nw1_wtk16_bpv16"
+    use_table(document)
+    assert ids(choose(REQUESTS[0], HOPPER)) == [document["rows"][1]["id"]]
+
+
+@pytest.mark.parametrize(
+    ("spoil", "reason"),
+    [
+        (lambda table: table | {"format": 2}, "its format is 2"),
+        (lambda table: table | {"target": "sm_80"}, "a table for sm_80"),
+        (lambda table: table | {"head_size": [128]}, "head_size is"),
+        (lambda table: table | {"head_size": [0, 128]}, "head_size is"),
+        (lambda table: table | {"rows": table["rows"][:1]}, "one of them null"),
+        (lambda table: table | {"rows": table["rows"] * 2}, "distinct max_batch"),
+        (lambda table: table | {"rows": [table["rows"][1] | {"id": "fast"}]}, "row 1: config 'fast'"),
+        (lambda table: table | {"rows": [table["rows"][1] | {"id": "nw0_wtk8_bpv1"}]}, "row 1: .*NW is 0"),
+        (lambda table: table | {"rows": [table["rows"][1] | {"fused": 0}]}, "row 1: fused is 0"),
+        (lambda table: table | {"rows": [7]}, "row 1: the field 'gate' is missing"),
+        (lambda table: [table], "'format' is missing"),
+        (lambda table: b"", "Expecting value"),
+        (lambda table: b" " * 2**21, "larger than 1 MiB"),
+    ],
+)
+def test_a_bad_table_is_refused_with_its_path_and_the_cause(use_table, document, spoil, reason):
+    use_table(spoil(document))
+    with pytest.raises(ValueError, match=rf"my table \[1\]\.json.*{reason}"):
+        choose(REQUESTS[0], HOPPER)
