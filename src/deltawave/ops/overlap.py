@@ -27,18 +27,17 @@ def refuse_self_overlap(view: View) -> None:
 
 def overlap_guard(views: Sequence[View], written: Collection[int]) -> Callable[[Sequence[int]], None]:
     """A check of a call's addresses: the views at the positions `written` must overlap no other."""
-    pairs = [
-        (i, j, -other.span, views[i].span)
-        for i in written
-        for j, other in enumerate(views)
-        if (j not in written or j < i) and other.span and views[i].span
-    ]
+    others = {i: [(j, x.span) for j, x in enumerate(views) if (j not in written or j < i) and x.span] for i in written}
+    spans = [(i, views[i].span, others[i]) for i in written if views[i].span]
     disjoint: set[tuple[int, int, int]] = set()
 
     def guard(addresses: Sequence[int]) -> None:
-        for i, j, low, high in pairs:
-            if low < addresses[j] - addresses[i] < high:
-                look_closer(i, j, addresses[j] - addresses[i])
+        for i, span, neighbours in spans:
+            start = addresses[i]
+            end = start + span
+            for j, other_span in neighbours:
+                if addresses[j] < end and addresses[j] + other_span > start:
+                    look_closer(i, j, addresses[j] - start)
 
     def look_closer(i: int, j: int, distance: int) -> None:
         if (i, j, distance) in disjoint:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -32,7 +33,7 @@ class PlanCache:
             addresses = list(map(_address_of, tensors))
             if any(map(_is_nested, tensors)):  # The guard would abort the process.
                 raise TypeError("a nested tensor")
-            offsets = [address % ALIGNMENT for address in addresses]
+            offsets = [x % ALIGNMENT for x in addresses] if math.gcd(ALIGNMENT, *addresses) < ALIGNMENT else ()
             outline = (forced_runtime.get(), tensors[0].shape, *map(type, given), *offsets, *options)
             latest = self._latest.get(outline)
         except (IndexError, RuntimeError, TypeError) as error:

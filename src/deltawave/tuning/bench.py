@@ -71,7 +71,7 @@ def measure(runtime: Runtime, shape: Shape, *, rounds: int, config: str | None =
     except WrongResult as wrong:
         raise WrongResult(f"{shape}: {wrong}") from None
     if shape.request.fused:
-        arms[_PLAIN] = work.ours(conv=None, norm=None)
+        arms[_PLAIN] = work.ours(fused=False)
         arms[_PLAIN].call(0)
     arms[_FLOOR] = work.floor()
     makers = (gpu if runtime.target.is_gpu else cpu).PEERS if peers else {}

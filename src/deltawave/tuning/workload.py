@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -97,11 +98,15 @@ class Workload:
             "out": self.out,
         }
 
-    def ours(self, config: str | None = None, runtime: Runtime | None = None, **changes: None) -> Arm:
-        calls = [functools.partial(call, config=config, **changes) for call in self._calls]
+    def ours(self, config: str | None = None, runtime: Runtime | None = None, *, fused: bool = True) -> Arm:
+        sets = self._unpacked if fused else [(*x[:-2], None, None) for x in self._unpacked]
+        state, gate, out = self.state, self.gate, self.out
 
         def call(number: int) -> Tensor:
-            return calls[number]()
+            q, k, v, a, b, slots, conv, norm = sets[number]
+            return decode(
+                q, k, v, a, b, state, gate=gate, conv=conv, norm=norm, read_indices=slots, out=out, config=config
+            )
 
         return Arm(call if runtime is None else running_on(runtime)(call))
 
@@ -129,8 +134,9 @@ class Workload:
         self.out.fill_(torch.nan)
 
     @functools.cached_property
-    def _calls(self) -> list[Callable[..., Tensor]]:
-        return [functools.partial(decode, **self.arguments(number)) for number in range(self.count)]
+    def _unpacked(self) -> list[tuple[Any, ...]]:
+        pick = operator.itemgetter(*"qkvab", "read_indices", "conv", "norm")
+        return [pick(self.arguments(number)) for number in range(self.count)]
 
     @functools.cached_property
     def _expected(self) -> dict[str, Tensor]:
