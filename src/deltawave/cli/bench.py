@@ -53,10 +53,13 @@ def bench(
         check_plottable(plot_path)
     from deltawave.runtime.devices import open_device
     from deltawave.tuning.bench import measure, report
+    from deltawave.tuning.workload import refuse_too_large
 
     runtime = open_device(device)
     states = [DType(choice.value) for choice in state] if state else STATES
     shapes = expand(layers, states, batch or (BATCHES if runtime.target.is_gpu else _CPU_BATCHES))
+    for shape in shapes:
+        refuse_too_large(shape, runtime)
     results = []
     with contextlib.redirect_stdout(sys.stderr), progress_bar() as progress:  # Some peers print as they compile.
         task = progress.add_task("", total=len(shapes))

@@ -18,7 +18,7 @@ CHUNK = 8
 """The columns that a lane takes at a time: 16 bytes of a 16-bit state."""
 
 _MAX_EVEN_COLUMNS = 32
-_REGISTERS_FOR_ADDRESSES = 40
+_REGISTERS_FOR_ADDRESSES = 32
 
 
 def is_masked(request: Request, target: Target) -> bool:

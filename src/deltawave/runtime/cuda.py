@@ -30,6 +30,10 @@ class CudaRuntime(Runtime):
         raw_stream = getattr(torch._C, "_cuda_getCurrentRawStream", lambda i: torch.cuda.current_stream(i).cuda_stream)
         return self._gpu.bind(kernel, function, grid, scalars, functools.partial(raw_stream, self._index))
 
+    @property
+    def memory_bytes(self) -> int:
+        return int(torch.cuda.get_device_properties(self._index).total_memory)
+
     def record(self, work: Callable[[], object]) -> Callable[[], object]:
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.stream(self._capture_stream):

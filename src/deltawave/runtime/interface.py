@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import os
 import threading
 import time
 from abc import ABC, abstractmethod
@@ -48,6 +49,10 @@ class Runtime(ABC):
     def _bind(
         self, kernel: Kernel, function: Any, grid: int, scalars: Mapping[str, float], sizes: Sequence[int]
     ) -> Launch: ...
+
+    @property
+    def memory_bytes(self) -> int:
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
     def without_dependent_launch(self) -> Runtime:
         """The same device, with kernels that start only when the one before has finished."""

@@ -22,7 +22,7 @@ from deltawave.tuning.results import Results
 from deltawave.tuning.search import NothingPassed, Search, Times
 from deltawave.tuning.shapes import GDN_LAYERS, KDA_LAYERS, Shape, expand
 from deltawave.tuning.workers import Crash, RuntimeFactory, Workers
-from deltawave.tuning.workload import WrongResult
+from deltawave.tuning.workload import WrongResult, refuse_too_large
 
 OnProgress: TypeAlias = Callable[[Case, int, int], None]
 """Told how many more of a case's configurations are planned, and how many more are done."""
@@ -62,6 +62,8 @@ class Sweep:
 
     def run(self, cases: Sequence[Case], on_progress: OnProgress = lambda case, planned, done: None) -> None:
         """Bring these cases to their choice, from wherever their results have got to."""
+        for shape in (shape for case in cases for shape in self.shapes[case]):
+            refuse_too_large(shape, self.runtime)
         jobs = self.jobs or min(_MAX_JOBS, workers.usable_cores())
         compilers, timer = (Workers(self.open_runtime, count, self.timeout) for count in (jobs, 1))
         with contextlib.closing(compilers), contextlib.closing(timer):

@@ -21,6 +21,8 @@ from deltawave.tuning.accuracy import head_error, limit
 from deltawave.tuning.shapes import Shape
 
 _ROTATED_BYTES = 1 << 30
+_MIN_SETS = 4
+_REFERENCE_BYTES_PER_ELEMENT = 56  # It holds seven float64 copies of a batch's states.
 _CONV_WIDTH = 4
 _TORCH_TYPES = {ours: theirs for theirs, ours in FLOATS.items()}
 
@@ -49,13 +51,22 @@ class Arm:
     """In place of our own limits, for a peer that rounds between its stages."""
 
 
+def refuse_too_large(shape: Shape, runtime: Runtime) -> None:
+    """A host that runs out of memory ends the process without a word."""
+    states = shape.moved_bytes // 2
+    needed = _MIN_SETS * states + _REFERENCE_BYTES_PER_ELEMENT * states // shape.request.state.size
+    if needed > runtime.memory_bytes:
+        sizes = f"about {needed / 2**30:.0f} GiB of memory, and {runtime.name} has {runtime.memory_bytes / 2**30:.0f}"
+        raise ValueError(f"checking and timing {shape} takes {sizes}")
+
+
 class Workload:
     """Slot 0 is left out, since the engines pad with it."""
 
     def __init__(self, shape: Shape, device: str, max_sets: int = 256) -> None:
         self.shape, self.request, self.device = shape, shape.request, device
         request, rows, heads = shape.request, shape.batch, shape.request.value_heads
-        self.count = min(max_sets, max(4, _ROTATED_BYTES // shape.moved_bytes))
+        self.count = min(max_sets, max(_MIN_SETS, _ROTATED_BYTES // shape.moved_bytes))
         self._generator = torch.Generator(device).manual_seed(0)
         slots, decays = self.count * rows + 1, [heads, request.key_dim] if request.kind == "kda" else [heads]
         self.state = self._pool(slots, heads, request.value_dim, request.key_dim)
@@ -99,7 +110,7 @@ class Workload:
         }
 
     def ours(self, config: str | None = None, runtime: Runtime | None = None, *, fused: bool = True) -> Arm:
-        sets = self._unpacked if fused else [(*x[:-2], None, None) for x in self._unpacked]
+        sets: list[Any] = self._unpacked if fused else [(*x[:-2], None, None) for x in self._unpacked]
         state, gate, out = self.state, self.gate, self.out
 
         def call(number: int) -> Tensor:

@@ -1,0 +1,45 @@
+"""GPUs for the sweep's child processes: the simulator computes, and a formula with a known best gives the times."""
+
+import math
+import os
+
+from backends import HOPPER
+
+from deltawave import reference
+from deltawave.compiler.ir import walk
+from deltawave.runtime.simulator import SimulatorRuntime
+
+CRASHING_REGISTERS, WRONG_REGISTERS, BEST_REGISTERS = 64, 80, 96
+
+
+class ModelledGpu(SimulatorRuntime):
+    """It likes 96 registers and no hints; one wave for a batch of 1, and two for more. Fewer registers go wrong."""
+
+    def __init__(self, device=None):
+        super().__init__(HOPPER)
+        self.recording = None
+
+    def _bind(self, kernel, function, grid, scalars, sizes):
+        if kernel.max_registers == CRASHING_REGISTERS:
+            os._exit(1)
+        scale = scalars["scale"] * (1.02 if kernel.max_registers == WRONG_REGISTERS else 1)
+        run = super()._bind(kernel, function, grid, {**scalars, "scale": scale}, sizes)
+        hints = sum(getattr(op.attr, "hint", None) == "streaming" for op in walk(kernel.body))
+        cost = 3 + abs(math.log2(kernel.threads / (32 if scalars["rows"] == 1 else 64))) + hints
+        cost -= {BEST_REGISTERS: 1, WRONG_REGISTERS: 2}.get(kernel.max_registers, 0)
+        return lambda addresses: run(addresses) if self.recording is None else self.recording.append(cost * 1e-6)
+
+    def record(self, work):
+        costs = self.recording = []
+        work()
+        self.recording = None
+        return lambda: sum(costs)
+
+    def time(self, work):
+        return work()
+
+
+def with_a_corrupted_reference(device=None):
+    right = reference.decode
+    reference.decode = lambda **arguments: right(**arguments) * 1.1
+    return ModelledGpu()

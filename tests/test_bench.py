@@ -1,0 +1,116 @@
+"""`deltawave bench`: what it checks and reports. No test depends on how long anything takes."""
+
+import json
+
+import pytest
+import torch
+
+from deltawave.cli import main
+from deltawave.compiler.ir import BF16, F32
+from deltawave.tuning import bench, workload
+from deltawave.tuning.peers import cpu as cpu_peers
+from deltawave.tuning.peers.common import Unavailable, load
+from deltawave.tuning.shapes import BATCHES, MODELS, STATES, SUITES, expand, layer
+from deltawave.tuning.timing import race
+from deltawave.tuning.workload import Arm, Workload
+
+SMALL = [
+    "bench",
+    "--device",
+    "cpu",
+    "--heads",
+    "2/4",
+    "--dims",
+    "16",
+    "--batch",
+    "2",
+    "--state",
+    "f32",
+    "--rounds",
+    "1",
+]
+
+
+def broken(work):
+    raise ImportError("libfast.so [is] missing")
+
+
+@pytest.fixture
+def peers(monkeypatch):
+    arms = {
+        "twin": Workload.ours,
+        "absent": lambda work: load("no_such_package.ops", "decode"),
+        "broken": broken,
+        "idle": lambda work: Arm(lambda number: work.out.zero_()),
+    }
+    monkeypatch.setattr(cpu_peers, "PEERS", arms)
+
+
+def test_json_gives_each_arm_and_says_why_a_peer_has_no_time(peers, capsys):
+    assert main([*SMALL, "--json"]) == 0
+    document = json.loads(capsys.readouterr().out)
+    (result,) = document["results"]
+    assert (document["format"], result["heads"], result["batch"], result["config"]) == (1, [2, 4], 2, "cpu")
+    assert 0 < result["error"] <= 4e-3
+    assert result["gb_per_s"] == pytest.approx(2 * (2 * 4 * 16 * 16 * 4) / result["us"] / 1e3)
+    assert document["summary"][0]["speedup"] == pytest.approx(result["peers"]["twin"]["us"] / result["us"])
+    assert {name: (peer["us"], peer["status"][:40]) for name, peer in result["peers"].items() if name != "twin"} == {
+        "absent": (None, "not installed"),
+        "broken": (None, "failed: ImportError: libfast.so [is] mis"),
+        "idle": (None, "failed: WrongResult: the output differs "),
+    }
+
+
+def test_the_table_and_the_plot(peers, capsys, tmp_path):
+    assert main([*SMALL, "--conv", "--norm", "--plot", str(tmp_path / "a $b.svg")]) == 0
+    printed = capsys.readouterr().out
+    for text in (
+        "GDN f32 +conv +norm",
+        "GB/s",
+        "of floor",
+        "unfused",
+        "absent: not installed",
+        "libfast.so [is] missing",
+    ):
+        assert text in printed
+    assert "copy floor" in (tmp_path / "a $b.svg").read_text()
+
+
+def test_a_wrong_result_of_ours_is_never_timed(monkeypatch, capsys):
+    decode = workload.decode
+    monkeypatch.setattr(workload, "decode", lambda *arguments, **options: decode(*arguments, **options, scale=1.0))
+    monkeypatch.setattr(bench, "race", lambda *arguments: pytest.fail("timed"))
+    assert main(SMALL) == 1
+    assert "the output differs from the reference" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("peer", cpu_peers.PEERS)
+@pytest.mark.parametrize("kind", ["gdn", "kda"])
+def test_the_cpus_peers_do_the_same_work(kind, peer):
+    work = Workload(expand([layer(kind, 2, 4, 16, 16)], [F32], [3])[0], "cpu", 4)
+    try:
+        arm = cpu_peers.PEERS[peer](work)
+    except Unavailable as reason:
+        pytest.skip(f"{peer}: {reason}")
+    assert work.check(arm) < 1e-2
+
+
+def test_arms_take_turns_and_every_call_gets_the_coldest_set(simulator, monkeypatch):
+    work, calls = Workload(layer("gdn", 1, 1, 8, 8), "cpu", 4), []
+    arms = {name: Arm(lambda number, name=name: calls.append((name, number))) for name in "ab"}
+    seconds = iter([4e-6, 8e-6, 800e-6, 12e-6, 20e-6, 4e-6])
+    monkeypatch.setattr(simulator, "time", lambda replay: replay() or next(seconds))
+    assert race(simulator, work, arms, 3) == pytest.approx({"a": 3, "b": 2})
+    assert calls == [(name, number) for name in "abbaab" for number in range(4)]
+    assert torch.cat([inputs.slots for inputs in work.sets]).sort().values.tolist() == [1, 2, 3, 4]
+
+
+def test_the_plain_suite_has_36_shapes():
+    assert len(set(expand(SUITES["plain"], STATES, BATCHES))) == 36
+
+
+@pytest.mark.parametrize("name", ["olmo-hybrid-7b", "kimi-k3-tp8", "gigachat-3.5"])
+def test_presets_with_unusual_gates_pass_their_check(backend, name):
+    shape = MODELS[name].with_request(state=BF16, conv=True, norm=True)
+    work = Workload(shape, backend.device, 4)
+    assert work.check(work.ours()) <= 4e-3
