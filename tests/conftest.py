@@ -18,7 +18,6 @@ def _own_environment(tmp_path_factory):
         for name in [name for name in os.environ if name.startswith("DELTAWAVE_")]:
             patch.delenv(name)
         patch.setenv("DELTAWAVE_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
-        patch.setenv("OMP_WAIT_POLICY", "passive")
         torch.set_num_threads(1)  # Spinning threads would starve the other test processes.
         yield
 
@@ -35,6 +34,7 @@ def _backend_fixture(names):
 
 backend = _backend_fixture(list(BACKENDS))
 gpu_backend = _backend_fixture([name for name in BACKENDS if name != "cpu"])
+hardware = _backend_fixture(["cpu", "cuda"])
 simulator = _backend_fixture(["wave32"])
 cpu = _backend_fixture(["cpu"])
 cuda = _backend_fixture(["cuda"])

@@ -6,7 +6,6 @@ import re
 import shutil
 import subprocess
 from dataclasses import replace
-from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -70,26 +69,18 @@ def test_other_nvidia_targets_borrow_the_table_and_say_so():
     )
 
 
-@pytest.fixture(scope="module")
-def ptxas():
-    wheel = find_spec("nvidia")
-    places = [
-        str(path) for root in (wheel.submodule_search_locations if wheel else ()) for path in Path(root).glob("*/bin")
-    ]
-    return shutil.which("ptxas") or shutil.which("ptxas", path=":".join(places)) or pytest.skip("no ptxas")
-
-
+@pytest.mark.skipif(shutil.which("ptxas") is None, reason="no ptxas on the PATH")
 @pytest.mark.parametrize("dims", [(64, 64), (128, 128), (96, 192), (192, 192), (256, 256)])
 @pytest.mark.parametrize("fused", [{}, {"conv": 4, "norm": "silu"}], ids=["plain", "fused"])
 @pytest.mark.parametrize(("kind", "state"), list(itertools.product(["gdn", "kda"], [BF16, F32])))
-def test_auto_does_not_spill(simulator, ptxas, tmp_path, kind, state, fused, dims):
+def test_auto_does_not_spill(simulator, tmp_path, kind, state, fused, dims):
     call = make_call(simulator, kind, (1, 2), dims, rows=1, inputs=BF16, state=state, **fused)
     if fused:
         call["conv"] = replace(call["conv"], state=by_column(call["conv"].state))
     signature = LayerCall(**call).arrange()[1]
     for choice in choose(signature.request, HOPPER):
         (tmp_path / "kernel.ptx").write_bytes(compile_kernel(decode_launches(signature, choice.spec, HOPPER)[0][0]))
-        command = [ptxas, "-v", "-arch=sm_90", "kernel.ptx"]
+        command = ["ptxas", "-v", "-arch=sm_90", "kernel.ptx"]
         report = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stderr
         assert " 0 bytes spill stores" in report, ids([choice])
 

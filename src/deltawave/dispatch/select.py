@@ -60,6 +60,8 @@ def check_cpu_pin(pin: str | None) -> None:
 def _choice(request: Request, target: Target, table: Table, band: Band, reason: str) -> Choice:
     as_measured = (request.key_dim, request.value_dim) == table.head_size and request.layout == "dk"
     knobs = {name: value for name, value in band.config.settings if as_measured or not KNOBS[name].is_occupancy}
+    if not as_measured:
+        knobs["conv_once"] = True  # A lane's own conv takes registers that the footprint does not count.
     spec, _ = resolve(request, target, Config.of(band.config.tile, knobs))
     return Choice(spec, tuple(name for name in band.config.knobs if not spec.config.has(name)), band.max_batch, reason)
 
