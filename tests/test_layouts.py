@@ -1,10 +1,14 @@
 """Strides: the result depends on the values alone, and nothing outside a view is touched."""
 
+import sys
 from dataclasses import replace
 
 import pytest
 import torch
 from layers import BF16, F32, all_same_bits, by_column, check, make_call, padded, run_on_a_copy
+
+import deltawave as dw
+from deltawave.ops.layer import LayerCall
 
 STATE_LAYOUTS = {
     "dv": by_column,
@@ -76,9 +80,29 @@ def test_a_remembered_plan_is_not_used_for_another_layout(backend):
     check(call)
 
 
-def test_plans_work_without_pytorchs_private_guard(backend, monkeypatch):
-    monkeypatch.delattr(torch._C._dynamo.guards, "TensorGuards")
-    call = make_call(backend, rows=5)
-    for _ in range(2):
-        check(call)
-        check(call | {"v": padded(call["v"], after=8)})
+def test_a_remembered_plan_is_not_used_at_another_distance(backend):
+    call = make_call(backend)
+    memory = torch.zeros(2, 4, 192, device=backend.device)
+    call["v"] = memory[..., :64].copy_(call["v"])
+    check(call | {"out": memory[..., 64:128]})
+    for start in (0, 4, 60):
+        with pytest.raises(ValueError, match="out overlaps v"):
+            dw.decode(**call, out=memory[..., start : start + 64])
+
+
+def test_a_remembered_plan_is_not_used_on_freed_memory(backend):
+    call = make_call(backend)
+    dw.decode(**call)
+    call["state"].untyped_storage().resize_(0)
+    with pytest.raises(TypeError, match="state is a Tensor without memory"):
+        dw.decode(**call)
+
+
+def test_new_tensors_in_the_same_layouts_need_no_new_plan_and_leak_nothing(backend, monkeypatch):
+    dw.decode(**make_call(backend, conv=4, norm="silu"))
+    monkeypatch.setattr(LayerCall, "arrange", lambda layer: pytest.fail("planned again"))
+    call = make_call(backend, conv=4, norm="silu", seed=1)
+    check(call)
+    references = sys.getrefcount(call["q"]), sys.getrefcount(torch.Tensor)
+    dw.decode(**call)
+    assert (sys.getrefcount(call["q"]), sys.getrefcount(torch.Tensor)) == references

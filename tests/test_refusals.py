@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 from layers import all_same_bits, make_call, pools_of
+from torch._subclasses import FakeTensorMode
 
 import deltawave as dw
 
@@ -26,6 +27,7 @@ VALUE_ERRORS = {
     "v has head size 60; it needs a multiple of 8": resized("v", 2, 4, 60),
     "q has head size 520; .* to 512": resized("q", 2, 2, 520),
     r"a has shape \[2, 4, 1\]": resized("a", 2, 4, 1),
+    r"b has shape \[1, 1, 1, 1, 1, 2, 4\]": resized("b", 1, 1, 1, 1, 1, 2, 4),
     r"b has shape \[2, 1\]": resized("b", 2, 1),
     r"state has shape \[5, 4, 32, 64\]; it needs \[slots, 4, 64, 32\]": lambda call: {"state": call["state"].mT},
     "state has elements that share memory": lambda call: {"state": call["state"][:1].expand(5, -1, -1, -1)},
@@ -57,6 +59,7 @@ TYPE_ERRORS = {
     "v has type torch.float64": lambda call: {"v": call["v"].double()},
     "b is a sparse or nested tensor": lambda call: {"b": call["b"].to_sparse()},
     "a is a sparse or nested tensor": lambda call: {"a": torch.nested.nested_tensor(list(call["a"]))},
+    "v is a FakeTensor without memory": lambda call: {"v": FakeTensorMode().from_tensor(call["v"])},
     "read_indices is a list": lambda call: {"read_indices": [0, 1]},
     "write_indices has type torch.int16": lambda call: {"write_indices": call["write_indices"].short()},
     "null_slot is 0.5": lambda call: {"null_slot": 0.5},

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import threading
+from collections.abc import Mapping
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -53,11 +54,27 @@ def compile_kernel(kernel: Kernel, *, assembly: bool = False) -> bytes:
 def load_host_function(code: bytes, name: str) -> int:
     """Map an object file into this process, and return a function's address."""
     with _lock:
-        engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(host_target()))
+        engine = _engine("")
         engine.add_object_file(llvm.ObjectFileRef.from_data(code))
         engine.finalize_object()
-        _engines.append(engine)
         return int(engine.get_function_address(name))
+
+
+def load_host_ir(text: str, name: str, symbols: Mapping[str, int]) -> int:
+    """Compile LLVM IR into this process, with its external names at these addresses."""
+    with _lock:
+        for symbol, address in symbols.items():
+            llvm.add_symbol(symbol, address)
+        engine = _engine(text)
+        engine.finalize_object()
+        return int(engine.get_function_address(name))
+
+
+def _engine(text: str) -> Any:
+    module = llvm.parse_assembly(text)
+    module.verify()
+    _engines.append(engine := llvm.create_mcjit_compiler(module, _machine(host_target())))
+    return engine
 
 
 def _machine(target: Target) -> Any:

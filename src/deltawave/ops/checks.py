@@ -10,7 +10,7 @@ import torch
 
 from deltawave.compiler.ir import BF16, F16, F32, I32, I64, DType
 from deltawave.ops.parts import Conv
-from deltawave.ops.views import ALIGNMENT, View
+from deltawave.ops.views import View
 
 FLOATS = {torch.bfloat16: BF16, torch.float16: F16, torch.float32: F32}
 INTEGERS = {torch.int32: I32, torch.int64: I64}
@@ -36,12 +36,14 @@ class Checker:
             needed = " or ".join(dict.fromkeys(map(_show, shapes)))
             raise ValueError(f"{label} has shape {_show(tensor.shape)}; it needs {needed}")
         try:
-            misalignment = tensor.data_ptr() % ALIGNMENT
+            address = tensor.data_ptr() if tensor.untyped_storage().data_ptr() else 0
         except RuntimeError:
-            raise TypeError(f"{label} is a {type(tensor).__name__} without memory; it needs a plain tensor") from None
-        if misalignment % tensor.element_size():
+            address = 0
+        if not address and tensor.numel():
+            raise TypeError(f"{label} is a {type(tensor).__name__} without memory; it needs to be a plain tensor")
+        if address % tensor.element_size():
             raise ValueError(f"{label} starts at an address that is no multiple of its elements' size")
-        return View(label, types[tensor.dtype], tuple(tensor.shape), tensor.stride(), misalignment)
+        return View(label, types[tensor.dtype], tuple(tensor.shape), tensor.stride(), address)
 
     def indices(
         self, read: object, write: object, null_slot: object, rows: int, pool: View

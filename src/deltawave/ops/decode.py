@@ -16,7 +16,7 @@ from deltawave.ops.parts import Conv, Gate, Norm
 from deltawave.ops.plan import Plan
 from deltawave.ops.plan_cache import PlanCache
 
-plans = PlanCache()
+plans = PlanCache(written=3)
 
 
 def decode(
@@ -74,36 +74,19 @@ def decode(
         torch.Size([4, 32, 128])
     """
     # The tensors are in the order of `LayerCall.arrange`.
-    tensors: list[Any] = [q, k, v, a, b, state, read_indices, write_indices, cu_seqlens]
-    options: list[Any] = [null_slot, scale, l2norm, config, validate, type(gate), type(conv), type(norm)]
+    tensors: list[Any] = [out, state, None, q, k, v, a, b, read_indices, write_indices, cu_seqlens]
+    options: tuple[Any, ...] = null_slot, scale, l2norm, config, validate, type(gate), type(conv), type(norm)
     if isinstance(gate, Gate):
         tensors += gate.A_log, gate.dt_bias
         options += gate.lower_bound, gate.beta_scale
     if isinstance(conv, Conv):
-        tensors += conv.state, conv.weight, conv.bias
+        tensors[2] = conv.state
+        tensors += conv.weight, conv.bias
     if isinstance(norm, Norm):
         tensors += norm.z, norm.weight
         options += norm.eps, norm.activation
-    tensors.append(out)
-    call = (
-        q,
-        k,
-        v,
-        a,
-        b,
-        state,
-        gate,
-        conv,
-        norm,
-        read_indices,
-        write_indices,
-        null_slot,
-        cu_seqlens,
-        scale,
-        l2norm,
-        out,
-    )
-    plan, addresses = plans.find(tensors, options, lambda: _plan(LayerCall(*call), config, validate))
+    layer = q, k, v, a, b, state, gate, conv, norm, read_indices, write_indices, null_slot, cu_seqlens, scale, l2norm
+    plan, addresses = plans.find(tensors, options, lambda: _plan(LayerCall(*layer, out), config, validate))
     return plan.run(addresses, out, (read_indices, write_indices, cu_seqlens), validate)
 
 

@@ -69,7 +69,8 @@ class LayerCall:
             views["norm_weight"] = check.view("norm.weight", self.norm.weight, [request.value_dim])
             scalars |= self._norm_scalars()
         out_shape = (*axes.leading, request.value_heads, request.value_dim)
-        views["out"] = self._out_view(axes, views["v"], out_shape)
+        written: dict[str, View] = {name: views[name] for name in ("state", "taps") if name in views}
+        views = {"out": self._out_view(axes, views["v"], out_shape), **written, **views}
 
         vectors = frozenset({"q", "k", "v", "z", "out"} | ({"a"} if request.kind == "kda" else set()))
         rules = IndexRules(axes.rows, state.shape[0], int(scalars["null_slot"]), axes.tokens)

@@ -14,7 +14,7 @@ from deltawave.compiler.tensor import Operand, stride_name
 from deltawave.kernels.request import Operands, Signature
 from deltawave.kernels.rows import grid_rows
 from deltawave.ops.indices import IndexRules
-from deltawave.ops.overlap import overlap_guard, refuse_self_overlap
+from deltawave.ops.overlap import refuse_overlap
 from deltawave.ops.views import View, input_operand, is_dense, pool_operand, weight_operand
 from deltawave.runtime.interface import Runtime
 
@@ -58,9 +58,7 @@ class Plan:
     def __init__(self, call: Arrangement, signature: Signature, launches: Sequence[tuple[Kernel, int]]) -> None:
         """`launches` are the kernels to run, in order, each with its workgroups per row."""
         views = list(call.views.values())
-        written = [position for position, name in enumerate(call.views) if name == "out" or name in _POOLS]
-        for position in written:
-            refuse_self_overlap(views[position])
+        refuse_overlap(views, [view for name, view in call.views.items() if name == "out" or name in _POOLS])
         scalars = dict(call.scalars)
         for name, view in call.views.items():
             scalars |= {stride_name(name, axis): stride * (size > 1) for axis, (size, stride) in enumerate(view.axes)}
@@ -68,19 +66,17 @@ class Plan:
         self._launches = [
             call.runtime.bind(kernel, rows * per_row, scalars, sizes) for kernel, per_row in launches if rows
         ]
-        self._refuse_overlap = overlap_guard(views, written)
         self._rules, self._reads_indices = call.rules, not call.runtime.target.is_gpu
         self._out = call.out_shape, call.out_dtype, torch.device(call.runtime.device)
 
     def run(self, addresses: list[int], out: Tensor | None, indices: tuple[Any, Any, Any], validate: bool) -> Tensor:
-        """`addresses` ends with that of `out`, if there is one."""
+        """`addresses` starts with that of `out`, if there is one."""
         if validate or self._reads_indices:
             self._rules.check(*indices, races=validate)
         if out is None:
             shape, dtype, device = self._out
             out = torch.empty(shape, dtype=dtype, device=device)
-            addresses.append(out.data_ptr())
-        self._refuse_overlap(addresses)
+            addresses.insert(0, out.data_ptr())
         for launch in self._launches:
             launch(addresses)
         return out
@@ -89,4 +85,4 @@ class Plan:
 def new_output_view(dtype_of: View, shape: Sequence[int]) -> View:
     """The layout of the output that `Plan.run` allocates."""
     strides = torch.empty(shape, device="meta").stride()
-    return View("out", dtype_of.dtype, tuple(shape), strides, misalignment=0)
+    return View("out", dtype_of.dtype, tuple(shape), strides, address=0)

@@ -1,4 +1,4 @@
-"""A tensor's layout without its memory, and what a kernel may assume of it."""
+"""A tensor's layout and place, and what a kernel may assume of it."""
 
 from __future__ import annotations
 
@@ -17,7 +17,8 @@ class View:
     dtype: DType
     shape: tuple[int, ...]
     strides: tuple[int, ...]
-    misalignment: int
+    address: int
+    """0 for an output that has yet to be allocated."""
 
     @property
     def span(self) -> int:
@@ -43,7 +44,7 @@ class View:
     @property
     def is_aligned(self) -> bool:
         """Whether every stretch of adjacent elements starts on a 16-byte boundary."""
-        stretch, jumps = 1, [self.misalignment]
+        stretch, jumps = 1, [self.address]
         for size, stride in sorted((axis for axis in self.axes if axis[0] > 1), key=lambda axis: axis[1]):
             if stride == stretch:
                 stretch *= size
@@ -76,5 +77,5 @@ def is_dense(view: View, *, is_vector: bool, needs_alignment: bool) -> bool:
         return False
     if not is_vector:
         return True
-    jumps = [view.misalignment, *(stride * view.dtype.size for size, stride in view.axes[:-1] if size > 1)]
+    jumps = [view.address, *(stride * view.dtype.size for size, stride in view.axes[:-1] if size > 1)]
     return view.strides[-1] == 1 and not (needs_alignment and any(jump % ALIGNMENT for jump in jumps))
