@@ -1,5 +1,6 @@
 """Bad arguments are refused by name, before anything is written."""
 
+import gc
 import math
 from dataclasses import replace
 
@@ -83,6 +84,7 @@ def test_a_bad_argument_is_refused_even_after_a_good_call(simulator, message):
     with pytest.raises(ValueError if message in VALUE_ERRORS else TypeError, match=message):
         dw.decode(**call | (VALUE_ERRORS | TYPE_ERRORS)[message](call))
     assert all_same_bits(pools_of(call).values(), before)
+    assert gc.isenabled()
 
 
 def test_several_tokens_with_a_conv(cpu):

@@ -5,6 +5,8 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from deltawave.collector import without_collection
+
 if TYPE_CHECKING:
     from deltawave import reference
     from deltawave.dispatch.ids import PinRefused
@@ -30,7 +32,8 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module("deltawave.reference")
     if name not in _HOMES:
         raise AttributeError(f"module 'deltawave' has no attribute {name!r}")
-    value = globals()[name] = getattr(importlib.import_module(f"deltawave.{_HOMES[name]}"), name)
+    with without_collection():
+        value = globals()[name] = getattr(importlib.import_module(f"deltawave.{_HOMES[name]}"), name)
     return value
 
 

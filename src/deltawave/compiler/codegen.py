@@ -19,6 +19,7 @@ LLVM_VERSION: tuple[int, ...] = llvm.llvm_version_info
 
 _LOWERINGS: dict[str, type[Lowering]] = {"nvidia": NvptxLowering, "cpu": CpuLowering}
 _lock = threading.Lock()  # LLVM's global context serves one thread at a time.
+_lowering = threading.Lock()  # In turn, so that LLVM and the driver can start on one kernel while the next is lowered.
 _engines: list[Any] = []  # An engine owns its code, which may be running in any thread until the process ends.
 
 
@@ -35,7 +36,8 @@ def llvm_ir(kernel: Kernel) -> str:
 
 def compile_kernel(kernel: Kernel, *, assembly: bool = False) -> bytes:
     """What the target's runtime loads: PTX, or a relocatable object (its text, with `assembly`)."""
-    text = llvm_ir(kernel)
+    with _lowering:
+        text = llvm_ir(kernel)
     with _lock:
         machine = _machine(kernel.target)
         module = llvm.parse_assembly(text)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable
 from typing import Any
 
+from deltawave.collector import without_collection
 from deltawave.ops.plan import Plan
 from deltawave.runtime.devices import forced_runtime
 from deltawave.runtime.layout_reader import layout_reader
@@ -29,7 +30,8 @@ class PlanCache:
             return self._plans[key], addresses
         except (KeyError, TypeError):
             pass
-        plan = make()  # If an option is no number or a tensor is unreadable, this says which.
+        with without_collection():
+            plan = make()  # If an option is no number or a tensor is unreadable, this says which.
         if not layouts:
             raise TypeError("DLPack cannot describe one of the tensors; each needs to be a plain torch.Tensor")
         if len(self._plans) >= _MAX_PLANS:

@@ -25,10 +25,11 @@ _USUAL_KNOBS: dict[str, Setting] = dict.fromkeys(
     ("interleave_cols", "stream_rows", "conv_once", "out_lds", "cluster_taps"), True
 ) | {"prefetch": "all"}
 _LANE_ELEMENTS = range(16, 129)
-_CLIMBERS = (2, 1, 1, 1)
+_CLIMBERS = (3, 2, 2, 1)
 """For each round of the climb, from how many families."""
 _FINALISTS_PER_BAND = 3
 _TIE = 1.002
+_WORTH_A_KERNEL = 1.01
 
 
 class NothingPassed(RuntimeError):
@@ -98,13 +99,18 @@ class Search:
         ]
 
     def _best(self, family: list[Config], times: Times) -> list[Config]:
-        """For each band the lowest geometric mean; among ties, the fewest knobs."""
-        winners = []
-        for band in self.bands:
-            lowest = min(_mean(times[config], band) for config in family)
-            tied = [config for config in family if _mean(times[config], band) <= lowest * _TIE]
-            winners.append(min(tied, key=lambda config: (len(config.settings), _mean(times[config], band))))
-        return winners
+        """For each band the lowest geometric mean; among ties, the fewest knobs.
+
+        A band keeps the next larger one's choice if that is nearly as good: every row lengthens the first call.
+        """
+        winners: list[Config] = []
+        for band in reversed(self.bands):
+            means = {config: _mean(times[config], band) for config in family}
+            lowest = min(means.values())
+            tied = [config for config in winners[-1:] if means[config] <= lowest * _WORTH_A_KERNEL]
+            tied = tied or [config for config in family if means[config] <= lowest * _TIE]
+            winners.append(min(tied, key=lambda config: (len(config.settings), means[config])))
+        return winners[::-1]
 
 
 @dataclass(frozen=True)

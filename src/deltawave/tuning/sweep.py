@@ -33,7 +33,7 @@ _METHOD = (
     "bf16 inputs; each configuration checked against the float64 reference, then timed on cold state by graph replay "
     "(median of {rounds}); a climb from the best tiles, one change at a time; the leaders timed again, interleaved "
     "(median of {final_rounds}); for each batch size the lowest geometric mean over the shapes, among "
-    "configurations that give the same bits"
+    "configurations that give the same bits, unless the next larger batch's choice is within 1%"
 )
 
 
