@@ -39,13 +39,10 @@ def compile_kernel(kernel: Kernel, *, assembly: bool = False) -> bytes:
     with _lowering:
         text = llvm_ir(kernel)
     with _lock:
-        machine = _machine(kernel.target)
+        machine, data_layout, options = _back_end(kernel.target)
         module = llvm.parse_assembly(text)
-        module.data_layout = str(machine.target_data)
+        module.data_layout = data_layout
         module.verify()
-        # Kernels arrive vectorised and, on a GPU, unrolled: LLVM's own attempts at either only cost time.
-        options = llvm.create_pipeline_tuning_options(speed_level=1)
-        options.loop_vectorization = options.slp_vectorization = options.loop_unrolling = False
         passes = llvm.create_pass_builder(machine, options)
         passes.getModulePassManager().run(module, passes)
         as_text = assembly or kernel.target.family == "nvidia"
@@ -77,6 +74,14 @@ def _engine(text: str) -> Any:
     module.verify()
     _engines.append(engine := llvm.create_mcjit_compiler(module, _machine(host_target())))
     return engine
+
+
+@functools.cache
+def _back_end(target: Target) -> tuple[Any, str, Any]:
+    machine, options = _machine(target), llvm.create_pipeline_tuning_options(speed_level=1)
+    # Kernels arrive vectorised and, on a GPU, unrolled: LLVM's own attempts at either only cost time.
+    options.loop_vectorization = options.slp_vectorization = options.loop_unrolling = False
+    return machine, str(machine.target_data), options
 
 
 def _machine(target: Target) -> Any:
