@@ -39,6 +39,15 @@ class ModelledGpu(SimulatorRuntime):
         return work()
 
 
+class TiredGpu(ModelledGpu):
+    """What was best now fails."""
+
+    def _bind(self, kernel, *rest):
+        if kernel.max_registers == BEST_REGISTERS and kernel.threads == 32:
+            raise OSError("the fan has stopped")
+        return super()._bind(kernel, *rest)
+
+
 def with_a_corrupted_reference(device=None):
     right = reference.decode
     reference.decode = lambda **arguments: right(**arguments) * 1.1

@@ -7,7 +7,7 @@ import torch
 
 from deltawave.cli import main
 from deltawave.compiler.ir import BF16, F32
-from deltawave.tuning import bench, workload
+from deltawave.tuning import bench, timing, workload
 from deltawave.tuning.peers import cpu as cpu_peers
 from deltawave.tuning.peers.common import Unavailable, load
 from deltawave.tuning.shapes import BATCHES, MODELS, STATES, SUITES, expand, layer
@@ -39,9 +39,11 @@ def broken(work):
 def peers(monkeypatch):
     arms = {
         "twin": Workload.ours,
+        "triplet": Workload.ours,
         "absent": lambda work: load("no_such_package.ops", "decode"),
         "broken": broken,
         "idle": lambda work: Arm(lambda number: work.out.zero_()),
+        "forgetful": lambda work: Arm(work.ours().call, new_state=lambda: work.initial["state"]),
     }
     monkeypatch.setattr(cpu_peers, "PEERS", arms)
 
@@ -53,11 +55,13 @@ def test_json_gives_each_arm_and_says_why_a_peer_has_no_time(peers, capsys):
     assert (document["format"], result["heads"], result["batch"], result["config"]) == (1, [2, 4], 2, "cpu")
     assert 0 < result["error"] <= 4e-3
     assert result["gb_per_s"] == pytest.approx(2 * (2 * 4 * 16 * 16 * 4) / result["us"] / 1e3)
-    assert document["summary"][0]["speedup"] == pytest.approx(result["peers"]["twin"]["us"] / result["us"])
-    assert {name: (peer["us"], peer["status"][:40]) for name, peer in result["peers"].items() if name != "twin"} == {
+    fastest = min(result["peers"].pop(name)["us"] for name in ("twin", "triplet"))
+    assert document["summary"][0]["speedup"] == pytest.approx(fastest / result["us"])
+    assert {name: (peer["us"], peer["status"][:40]) for name, peer in result["peers"].items()} == {
         "absent": (None, "not installed"),
         "broken": (None, "failed: ImportError: libfast.so [is] mis"),
         "idle": (None, "failed: WrongResult: the output differs "),
+        "forgetful": (None, "failed: WrongResult: the state differs f"),
     }
 
 
@@ -98,10 +102,11 @@ def test_the_cpus_peers_do_the_same_work(kind, peer):
 def test_arms_take_turns_and_every_call_gets_the_coldest_set(simulator, monkeypatch):
     work, calls = Workload(layer("gdn", 1, 1, 8, 8), "cpu", 4), []
     arms = {name: Arm(lambda number, name=name: calls.append((name, number))) for name in "ab"}
+    monkeypatch.setattr(timing, "_flush_cache", lambda device: calls.append("flush"))
     seconds = iter([4e-6, 8e-6, 800e-6, 12e-6, 20e-6, 4e-6])
     monkeypatch.setattr(simulator, "time", lambda replay: replay() or next(seconds))
     assert race(simulator, work, arms, 3) == pytest.approx({"a": 3, "b": 2})
-    assert calls == [(name, number) for name in "abbaab" for number in range(4)]
+    assert calls == [x for name in "abbaab" for x in ("flush", *((name, number) for number in range(4)))]
     assert torch.cat([inputs.slots for inputs in work.sets]).sort().values.tolist() == [1, 2, 3, 4]
 
 

@@ -63,7 +63,7 @@ def test_all_that_changes_the_code_changes_the_key(compilations, monkeypatch):
     assert len({cache.binary(kernel) for kernel in kernels}) == 4
     monkeypatch.setattr(codegen, "LLVM_VERSION", (99, 0, 0))
     cache.binary(kernels[0])
-    monkeypatch.setattr(cache, "_compiler_digest", lambda: "another release")
+    monkeypatch.setattr(cache, "source_digest", lambda package: "another release")
     cache.binary(kernels[0])
     assert len(compilations) == 6
 

@@ -133,6 +133,21 @@ def test_decode_runs_a_users_table(simulator, use_table, document, monkeypatch):
     assert threads == [32, 64]
 
 
+def test_an_illegal_row_gives_way_and_says_why(use_table, document):
+    use_table(document | {"rows": [document["rows"][1] | {"fused": True}]})
+    (choice,) = choose(replace(REQUESTS[0], conv=True), HOPPER)
+    assert choice.spec.tile.parts == 1
+    assert "since BPV is 4" in choice.reason
+
+
+def test_a_targets_own_table_borrows_the_cases_that_it_lacks(document, tmp_path, monkeypatch):
+    shutil.copy(SHIPPED / "sm_90.json", tmp_path)
+    (tmp_path / "sm_80.json").write_text(json.dumps(document | {"target": "sm_80"}))
+    monkeypatch.setattr("deltawave.dispatch.table.SHIPPED", tmp_path)
+    reasons = [choose(request, GPU_TARGETS["sm_80"])[0].reason for request in REQUESTS[:2]]
+    assert ["borrowed" in reason for reason in reasons] == [False, True]
+
+
 def test_an_occupancy_knob_holds_only_at_the_measured_head_size(use_table, document):
     use_table(document)
     choice = choose(replace(REQUESTS[0], value_dim=256), HOPPER)[-1]

@@ -1,12 +1,15 @@
 """`deltawave tune`, on a modelled GPU."""
 
 import json
+import os
 import shutil
+import subprocess
+import sys
 import time
 
 import pytest
 from backends import HOPPER
-from modelled_gpu import ModelledGpu, with_a_corrupted_reference
+from modelled_gpu import ModelledGpu, TiredGpu, with_a_corrupted_reference
 
 from deltawave import reference
 from deltawave.cli import main
@@ -30,7 +33,8 @@ def tune(folder, *arguments, gpu=ModelledGpu):
 
 
 def records(folder, case=CASE):
-    return {record.get("key"): record for record in map(json.loads, (folder / f"{case}.jsonl").open())}
+    lines = (folder / f"{case}.jsonl").read_text().splitlines()
+    return {record.get("key"): record for record in map(json.loads, lines)}
 
 
 @pytest.fixture(scope="module")
@@ -53,7 +57,24 @@ def test_the_sweep_finds_the_best_and_dispatch_loads_it(swept, monkeypatch):
     specs = [for_batch(choices, batch).spec for batch in (2, 3)]
     assert [(spec.threads, spec.config.knobs["max_registers"]) for spec in specs] == [(32, 96), (64, 96)]
     assert not any("hint" in knob for spec in specs for knob in spec.config.knobs)
-    assert read_table(swept / "table.json").measured[CASE]["worst_ratio_to_best"] == 1
+    assert read_table(swept / "table.json").measured[CASE]["batches"] == "1 4"
+
+
+def test_kernels_are_compiled_in_other_processes_before_they_are_timed(tmp_path, monkeypatch):
+    jobs, run = [], Workers.map
+
+    def first_jobs(workers, job, arguments):
+        jobs.append((job.__name__, workers, len(arguments)))
+        if job.__name__ == "check_and_time":
+            raise KeyboardInterrupt
+        return run(workers, job, arguments) if job.__name__ == "signatures" else []
+
+    monkeypatch.setattr(Workers, "map", first_jobs)
+    assert tune(tmp_path, "--case", CASE, "--dims", "16/64") == 130
+    (compiling, compilers, count), (timing, timer, _) = jobs[-2:]
+    assert (compiling, timing) == ("compile_ahead", "check_and_time")
+    assert compilers is not timer
+    assert count > 1
 
 
 def test_crashes_and_wrong_results_are_survived_reported_and_never_timed(swept, folder, capsys):
@@ -65,13 +86,25 @@ def test_crashes_and_wrong_results_are_survived_reported_and_never_timed(swept, 
     assert "max_registers=64" in capsys.readouterr().out
 
 
-def test_an_interrupted_sweep_resumes_without_repeating_itself(swept, folder):
+def test_an_interrupted_sweep_resumes_and_tries_its_failures_again(swept, folder):
     path = folder / f"{CASE}.jsonl"
-    *kept, torn, _ = path.read_text().splitlines(keepends=True)
-    path.write_text("".join(kept) + torn[:20])
+    *kept, torn, _ = [line for line in path.read_text().splitlines(keepends=True) if '"failure"' not in line]
+    flaky = json.loads(kept.pop())
+    flaky_line = json.dumps({"key": flaky["key"], "code": flaky["code"], "failure": "crashed: out of memory"})
+    path.write_text("".join(kept) + f"{flaky_line}\n{torn[:20]}")
     assert tune(folder, "--case", CASE) == 0
-    assert path.read_text().splitlines(keepends=True)[: len(kept) + 2] == [*kept, torn[:20] + "\n", torn]
+    added = map(json.loads, path.read_text().splitlines()[len(kept) + 2 :])
+    assert [record for record in added if "us" in record] == [flaky, json.loads(torn)]
     assert read_table(folder / "table.json").rows == read_table(swept / "table.json").rows
+
+
+def test_a_leader_that_fails_in_the_final_race_is_passed_over(folder):
+    path = folder / f"{CASE}.jsonl"
+    path.write_text("".join(path.read_text().splitlines(keepends=True)[:-1]))
+    assert tune(folder, "--case", CASE, gpu=TiredGpu) == 0
+    choice = records(folder)["choice"]
+    assert not any(config_id in choice["failures"] for _, config_id in choice["rows"])
+    assert "crashed: the fan has stopped" in choice["failures"].values()
 
 
 def test_shards_take_their_own_cases_and_the_last_writes_the_table(folder, capsys):
@@ -107,17 +140,66 @@ def test_a_file_that_is_no_table_is_not_replaced(folder, capsys):
     assert (folder / "table.json").read_text() == "my notes"
 
 
+def test_tuning_again_keeps_the_owners_link_mode_and_notes(swept, folder):
+    mine = json.loads((swept / "table.json").read_text()) | {"owner": "inference team"}
+    mine["rows"].insert(0, mine["rows"][-1] | {"gate": "kda", "why": "by hand"})
+    (folder / "real.json").write_text(json.dumps(mine))
+    (folder / "real.json").chmod(0o640)
+    (folder / "table.json").symlink_to("real.json")
+    assert tune(folder, "--case", CASE) == 0
+    assert (folder / "real.json").read_text() == json.dumps(mine, indent=2) + "\n"
+    assert (folder / "real.json").stat().st_mode & 0o777 == 0o640
+
+
+def test_an_empty_file_is_as_good_as_none(swept, folder):
+    (folder / "table.json").touch()
+    assert tune(folder, "--case", CASE) == 0
+    assert (folder / "table.json").read_text() == (swept / "table.json").read_text()
+
+
+TIMED = {"key": "nw1_wtk8_bpv1", "code": "abc", "us": [2.5]}
+CHOSEN = {"key": "choice", "code": "abc", "rows": [[4, "nw1_wtk8_bpv2"], [None, "nw1_wtk8_bpv1"]]} | {
+    "shapes": [{"shape": "S", "id": "nw1_wtk8_bpv1", "us": 2.5, "best_id": "nw1_wtk8_bpv1", "best_us": 2.5}],
+    "failures": {},
+    "measured": {"date": "2026-12-25"},
+}
+
+
+def reopened(path, record, encoding="utf-8"):
+    lines = [{"format": 1, "device": "G", "shapes": ["S"]}, record]
+    path.write_bytes("\r\n".join(map(json.dumps, lines)).encode(encoding))
+    return Results(path, "G", ["S"], code="abc").get(record["key"])
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
-def test_results_of_format_1(tmp_path, encoding):
-    lines = [
-        '{"format": 1, "device": "G"}',
-        '{"key": "nw1_wtk8_bpv1", "us": [2.5]}',
-        '{"key": "x", "failure": "y"}',
-        "",
-    ]
-    (tmp_path / "results").write_bytes("\r\n".join(lines).encode(encoding))
-    results = Results(tmp_path / "results", {"device": "G"})
-    assert (results.get("nw1_wtk8_bpv1")["us"], results.failures) == ([2.5], {"x": "y"})
+@pytest.mark.parametrize("record", [TIMED, CHOSEN])
+def test_results_of_format_1(tmp_path, record, encoding):
+    assert reopened(tmp_path / "results", record, encoding) == record
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        *(TIMED | {"us": us} for us in (None, [], [1.0, 2.0], [0], ["2.5"])),
+        *(record | {"code": "other kernels"} for record in (TIMED, CHOSEN)),
+        *(CHOSEN | change for change in ({"rows": CHOSEN["rows"][:1]}, {"measured": None}, {"shapes": [{}]})),
+    ],
+)
+def test_stale_and_damaged_records_are_measured_again(tmp_path, record):
+    assert reopened(tmp_path / "results", record) is None
+
+
+def test_workers_end_with_a_parent_that_is_killed():
+    script = "import modelled_gpu, os; from deltawave.tuning.workers import Workers\n"
+    script += (
+        "workers = Workers(modelled_gpu.ModelledGpu, 1, 600); print(workers.call(abs, -7), flush=True); os._exit(0)"
+    )
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    # The pipes close only when the last process that holds them has gone.
+    assert (
+        subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, timeout=300).stdout
+        == b"7\n"
+    )
 
 
 def test_a_worker_that_hangs_is_ended():

@@ -60,8 +60,8 @@ def tune(
     choices = sweep.choices()
     missing = [str(each) for each in cases if each not in choices]
     if not missing:
-        table = sweep.table(_earlier_table(path, sweep.runtime.target.name, head_size))
-        write_atomically(path, table.to_json().encode())
+        earlier = _earlier_table(path, sweep.runtime.target.name, head_size)
+        write_atomically(path, sweep.table().to_json(earlier).encode())
     if as_json:
         by_name = {str(each): choice for each, choice in choices.items()}
         return print_json({"table": None if missing else str(path), "missing": missing, "cases": by_name})
@@ -75,7 +75,7 @@ def _earlier_table(path: Path, target: str, head_size: tuple[int, int]) -> Table
     """The table whose other cases are kept. Any other file at `path` is refused, not replaced."""
     if not path.parent.is_dir():
         raise ValueError(f"cannot write {path}: its folder does not exist")
-    if not path.exists():
+    if not path.exists() or (path.is_file() and not path.stat().st_size):
         return None
     table = read_table(path)
     if (table.target, table.head_size) != (target, head_size):
@@ -102,5 +102,6 @@ def _print(choices: dict[Case, dict[str, Any]]) -> None:
     ]
     print_table(["shape", "choice", "us", "shape's best", "ratio"], rows, left=2)
     for case, choice in choices.items():
+        print(f"{case}: measured on {choice['measured'].get('date')}")
         for config_id, failure in choice["failures"].items():
             print(f"{case}: {config_id} {failure}")

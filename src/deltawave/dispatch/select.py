@@ -13,7 +13,7 @@ from deltawave.dispatch.table import Band, Case, Table, table_for
 from deltawave.kernels.config import Config, Tile
 from deltawave.kernels.knobs import KNOBS
 from deltawave.kernels.request import Request
-from deltawave.kernels.spec import Spec
+from deltawave.kernels.spec import Spec, refusal
 
 AUTO = "auto"
 _COALESCED_BYTES = 64
@@ -39,9 +39,9 @@ def choose(request: Request, target: Target, pin: str | None = None) -> tuple[Ch
     )
     if table.target != target.name:
         reason = f"borrowed from {reason}; not measured on {target.name}"
-    if not all(_suits(request, target, band.config.tile) for band in bands):
+    if objection := next(filter(None, (_objection(request, target, band.config.tile) for band in bands)), None):
         bands = _fall_back(request, target, table, bands)
-        reason += "; its tile does not suit this head size or layout, so one was chosen by register footprint"
+        reason += f"; its tile gave way to one chosen by register footprint, since {objection}"
     choices = tuple(_choice(request, target, table, band, reason) for band in bands)
     same_bits = len({choice.spec.rounding for choice in choices}) == 1
     return choices if same_bits and target.family == "nvidia" else choices[-1:]
@@ -66,10 +66,12 @@ def _choice(request: Request, target: Target, table: Table, band: Band, reason: 
     return Choice(spec, tuple(name for name in band.config.knobs if not spec.config.has(name)), band.max_batch, reason)
 
 
-def _suits(request: Request, target: Target, tile: Tile) -> bool:
-    if request.layout == "dv" or tile not in legal_tiles(request, target):
-        return False
-    return Spec(request, target, Config(tile)).fits_registers
+def _objection(request: Request, target: Target, tile: Tile) -> str | None:
+    if request.layout == "dv":
+        return "it was measured with DK contiguous"
+    if reason := refusal(request, target, tile):
+        return reason
+    return None if Spec(request, target, Config(tile)).fits_registers else "a lane's row outgrows its registers"
 
 
 def _fall_back(request: Request, target: Target, table: Table, bands: Sequence[Band]) -> tuple[Band, ...]:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 import json
 import os
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -53,20 +53,29 @@ class Table:
     """How, for people to read."""
     rows: Mapping[Case, tuple[Band, ...]]
     origin: str = ""
+    document: Mapping[str, Any] = field(default_factory=dict)
+    """The file as it was read, with any fields that its owner added."""
 
-    def to_json(self) -> str:
-        rows = [
+    def to_json(self, earlier: Table | None = None) -> str:
+        """The file's text. All of an `earlier` table is kept, but for the cases that this one has."""
+        kept: dict[str, Any] = {"rows": [], "measured": {}, **(earlier.document if earlier else {})}
+        rows = [row for row in kept["rows"] if _case(row) not in self.rows] + [
             {"gate": case.kind, "fused": case.fused, "state_bits": case.state_bits}
             | {"max_batch": band.max_batch, "id": format_id(band.config)}
             for case, bands in self.rows.items()
             for band in bands
         ]
-        fields = {"format": FORMAT, "target": self.target, "head_size": self.head_size, "measured": self.measured}
-        return json.dumps(fields | {"rows": rows}, indent=2) + "\n"
+        fields = {
+            "format": FORMAT,
+            "target": self.target,
+            "head_size": self.head_size,
+        }
+        fields |= {"measured": {**kept["measured"], **self.measured}, "rows": rows}
+        return json.dumps(fields | kept | fields, indent=2) + "\n"
 
 
 def table_for(target: Target, case: Case) -> Table:
-    """The user's table if it has the case, else the target's own, else the one that it borrows."""
+    """The user's table if it has the case, else the target's own if that has, else the one that it borrows."""
     if path := os.environ.get("DELTAWAVE_TABLE"):
         table = _read_once(Path(path).expanduser())
         if table.target != target.name:
@@ -74,7 +83,9 @@ def table_for(target: Target, case: Case) -> Table:
         if case in table.rows:
             return table
     own = SHIPPED / f"{target.name}.json"
-    return _read_once(own if own.exists() else SHIPPED / f"{_LENDERS[target.family]}.json")
+    if own.exists() and case in _read_once(own).rows:
+        return _read_once(own)
+    return _read_once(SHIPPED / f"{_LENDERS[target.family]}.json")
 
 
 def read_table(path: Path) -> Table:
@@ -91,7 +102,7 @@ def read_table(path: Path) -> Table:
 _read_once = functools.cache(read_table)
 
 
-def _parse(document: object, origin: str) -> Table:
+def _parse(document: Any, origin: str) -> Table:
     if (version := _field(document, "format", int)) != FORMAT:
         raise ValueError(f"its format is {version}, and this release reads format {FORMAT}")
     head_size = _field(document, "head_size", list)
@@ -100,19 +111,28 @@ def _parse(document: object, origin: str) -> Table:
     rows: dict[Case, list[Band]] = {}
     for number, row in enumerate(_field(document, "rows", list), 1):
         try:
-            case = Case(_field(row, "gate", str), _field(row, "fused", bool), _field(row, "state_bits", int))
-            if case not in CASES:
-                raise ValueError("gate needs to be gdn or kda, and state_bits 16 or 32")
+            case = _case(row)
             max_batch = None if row.get("max_batch") is None else _field(row, "max_batch", int)
             rows.setdefault(case, []).append(Band(max_batch, parse_id(_field(row, "id", str))))
         except ValueError as error:
             raise ValueError(f"row {number}: {error}") from None
-    for case, bands in rows.items():
-        bands.sort(key=lambda band: (band.max_batch is None, band.max_batch))
-        if len({band.max_batch for band in bands}) < len(bands) or bands[-1].max_batch is not None:
-            raise ValueError(f"the rows for {case} need distinct max_batch values, one of them null")
+    ordered = {case: in_batch_order(bands, f"the rows for {case}") for case, bands in rows.items()}
     target, measured = _field(document, "target", str), _field(document, "measured", dict)
-    return Table(target, tuple(head_size), measured, {case: tuple(bands) for case, bands in rows.items()}, origin)
+    return Table(target, tuple(head_size), measured, ordered, origin, document)
+
+
+def in_batch_order(bands: Sequence[Band], label: str = "the rows") -> tuple[Band, ...]:
+    limits = [band.max_batch for band in bands]
+    if len(set(limits)) < len(limits) or None not in limits or not {*map(type, limits)} <= {int, type(None)}:
+        raise ValueError(f"{label} need distinct max_batch values, one of them null")
+    return tuple(sorted(bands, key=lambda band: (band.max_batch is None, band.max_batch)))
+
+
+def _case(row: object) -> Case:
+    case = Case(_field(row, "gate", str), _field(row, "fused", bool), _field(row, "state_bits", int))
+    if case not in CASES:
+        raise ValueError(f"gate is {case.kind!r} and state_bits {case.state_bits}; they need gdn or kda, and 16 or 32")
+    return case
 
 
 def _field(record: object, name: str, kind: type) -> Any:

@@ -7,6 +7,7 @@ import functools
 import hashlib
 import os
 from pathlib import Path
+from types import ModuleType
 
 from deltawave import compiler
 from deltawave.compiler import codegen
@@ -18,7 +19,8 @@ _DIGEST_SIZE = hashlib.sha256().digest_size
 
 def binary(kernel: Kernel) -> bytes:
     """The kernel's code, from the cache if it is there and whole."""
-    key = hashlib.sha256(f"{_compiler_digest()} {codegen.LLVM_VERSION}\n{kernel.text}".encode()).hexdigest()
+    # The kernel's text covers all that comes before the compiler.
+    key = hashlib.sha256(f"{source_digest(compiler)} {codegen.LLVM_VERSION}\n{kernel.text}".encode()).hexdigest()
     with contextlib.suppress(OSError, RuntimeError):  # RuntimeError: the user has no home directory.
         entry = (directory() / key).read_bytes()
         if entry[:_DIGEST_SIZE] == _seal(key, entry[_DIGEST_SIZE:]):
@@ -41,7 +43,6 @@ def _seal(key: str, code: bytes) -> bytes:
 
 
 @functools.cache
-def _compiler_digest() -> str:
-    """The kernel's text covers all that comes before lowering; this covers the lowering."""
-    sources = sorted(Path(compiler.__file__).parent.glob("*.py*"))
+def source_digest(package: ModuleType) -> str:
+    sources = sorted(Path(package.__path__[0]).rglob("*.py"))
     return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()

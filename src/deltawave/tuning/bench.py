@@ -66,13 +66,12 @@ def measure(runtime: Runtime, shape: Shape, *, rounds: int, config: str | None =
     arms = {_OURS: work.ours(config)}
     if serial := _without_dependent_launch(runtime):
         arms[_SERIAL] = work.ours(config, serial)
+    if shape.request.fused:
+        arms[_PLAIN] = work.ours(fused=False)
     try:
         error = max(work.check(arm) for arm in arms.values())
     except WrongResult as wrong:
         raise WrongResult(f"{shape}: {wrong}") from None
-    if shape.request.fused:
-        arms[_PLAIN] = work.ours(fused=False)
-        arms[_PLAIN].call(0)
     arms[_FLOOR] = work.floor()
     makers = (gpu if runtime.target.is_gpu else cpu).PEERS if peers else {}
     statuses = {name: _enter(runtime, work, arms, name, make) for name, make in makers.items()}

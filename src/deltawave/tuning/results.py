@@ -3,21 +3,30 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from deltawave.dispatch.ids import parse_id
+from deltawave.dispatch.table import Band, in_batch_order
 from deltawave.runtime.files import write_atomically
 
 FORMAT = 1
+CHOICE = "choice"
+_CHOICE_FIELDS = {"rows": list, "shapes": list, "failures": dict, "measured": dict}
+_SHAPE_FIELDS = {"shape": str, "id": str, "us": float, "best_us": float}
 
 
 class Results:
-    """The first line says what was measured, and on what. Each other line is a record with a `key`."""
+    """The first line says what was measured, and on what. Each other line is a record with a `key`.
 
-    def __init__(self, path: Path, header: Mapping[str, Any]) -> None:
-        self._path = path
-        header = {"format": FORMAT, **header}
+    A record is measured again if it is damaged, is of other `code`, or is a failure, which may have been the machine's.
+    """
+
+    def __init__(self, path: Path, device: str, shapes: Sequence[str], code: str) -> None:
+        self._path, self._code = path, code
+        header = {"format": FORMAT, "device": device, "shapes": list(shapes)}
         lines = _read_lines(path) if path.exists() else []
         if not lines:
             write_atomically(path, f"{json.dumps(header)}\n".encode())
@@ -25,21 +34,37 @@ class Results:
         for field, wanted in header.items():
             if (found := lines[0].get(field)) != wanted:
                 raise ValueError(f"{path} holds another sweep: its {field} is {found}, not {wanted}; use a new folder")
-        self._records = {record.get("key"): record for record in lines[1:]}
+        self._records = {x["key"]: x for x in lines[1:] if x.get("code") == code and _is_whole(x, len(shapes))}
 
     def get(self, key: str) -> dict[str, Any] | None:
         return self._records.get(key)
 
-    def add(self, key: str, **fields: Any) -> dict[str, Any]:
-        record = self._records[key] = {"key": key, **fields}
+    def add(self, key: str, **fields: Any) -> None:
+        record = self._records[key] = {"key": key, "code": self._code, **fields}
         lines = self._path.read_bytes()
         with self._path.open("ab") as file:
             file.write(b"\n" * (not lines.endswith(b"\n")) + f"{json.dumps(record)}\n".encode())
-        return record
 
     @property
     def failures(self) -> dict[str, str]:
-        return {str(key): record["failure"] for key, record in self._records.items() if "failure" in record}
+        return {key: record["failure"] for key, record in self._records.items() if "failure" in record}
+
+
+def bands_of(choice: Mapping[str, Any]) -> tuple[Band, ...]:
+    return in_batch_order([Band(max_batch, parse_id(config_id)) for max_batch, config_id in choice["rows"]])
+
+
+def _is_whole(record: Mapping[str, Any], shapes: int) -> bool:
+    def has(entry: Mapping[str, Any], fields: Mapping[str, type]) -> bool:
+        return all(isinstance(entry[name], kind) for name, kind in fields.items())
+
+    try:
+        if record["key"] == CHOICE:
+            bands_of(record)
+            return has(record, _CHOICE_FIELDS) and all(has(entry, _SHAPE_FIELDS) for entry in record["shapes"])
+        return has(record, {"key": str}) and [0 < us < math.inf for us in record["us"]] == [True] * shapes
+    except (AttributeError, KeyError, TypeError, ValueError):
+        return False
 
 
 def _read_lines(path: Path) -> list[dict[str, Any]]:
@@ -48,11 +73,9 @@ def _read_lines(path: Path) -> list[dict[str, Any]]:
         try:
             record = json.loads(line)
         except ValueError:
-            # A record that was cut short is measured again. Without the first line, this is not our file.
-            if records or not line.strip():
-                continue
             record = None
-        if not isinstance(record, dict):
-            raise ValueError(f"{path}, line {number}: this is not a sweep's record")
-        records.append(record)
+        if isinstance(record, dict):
+            records.append(record)
+        elif line.strip() and not records:  # Without the first line, this is not our file.
+            raise ValueError(f"{path}, line {number}: this is not a sweep's record in UTF-8")
     return records

@@ -45,14 +45,12 @@ class Search:
 
     def run(self, measure: Callable[[list[Config]], Times], retime: Callable[[list[Config]], Times]) -> Outcome:
         """Try every likely tile, climb from the best by one change at a time, then race the leaders."""
-        times = dict(measure(self._seeds()))
-        if not times:
-            raise NothingPassed("no configuration ran and matched the reference")
+        times = dict(_some(measure(self._seeds())))
         for families in _CLIMBERS:
             leaders = self._leaders(times, 1, families)
             times |= measure(self._canonical(step for leader in leaders for step in _neighbours(leader)))
         of_each_shape = [min(times, key=lambda config: times[config][i]) for i in range(len(self.shapes))]
-        final = retime(list(dict.fromkeys(self._leaders(times, _FINALISTS_PER_BAND, 2) + of_each_shape)))
+        final = _some(retime(list(dict.fromkeys(self._leaders(times, _FINALISTS_PER_BAND, 2) + of_each_shape))))
         return Outcome(self, self._best(self._families(final)[0], final), final, len(times))
 
     @property
@@ -149,6 +147,12 @@ def _neighbours(config: Config) -> Iterator[Config]:
     for axis in range(len(TILE_AXES)):
         for size in (config.tile[axis] // 2, config.tile[axis] * 2):
             yield replace(config, tile=Tile._make((*config.tile[:axis], size, *config.tile[axis + 1 :])))
+
+
+def _some(times: Times) -> Times:
+    if not times:
+        raise NothingPassed("no configuration ran and matched the reference")
+    return times
 
 
 def _mean(times: Sequence[float], positions: Sequence[int]) -> float:

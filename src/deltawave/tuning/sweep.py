@@ -5,21 +5,26 @@ from __future__ import annotations
 import contextlib
 import datetime
 import functools
+import hashlib
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
 
+from deltawave import compiler, kernels
+from deltawave.compiler.codegen import LLVM_VERSION
 from deltawave.compiler.ir import BF16, F32
+from deltawave.compiler.targets import Target
 from deltawave.dispatch.ids import format_id, parse_id
-from deltawave.dispatch.table import Band, Case, Table
+from deltawave.dispatch.table import Case, Table
 from deltawave.kernels.config import Config
+from deltawave.runtime.cache import source_digest
 from deltawave.runtime.interface import Runtime
 from deltawave.tuning import workers
 from deltawave.tuning.bench import environment
-from deltawave.tuning.results import Results
-from deltawave.tuning.search import NothingPassed, Search, Times
+from deltawave.tuning.results import CHOICE, Results, bands_of
+from deltawave.tuning.search import NothingPassed, Outcome, Search, Times
 from deltawave.tuning.shapes import GDN_LAYERS, KDA_LAYERS, Shape, expand
 from deltawave.tuning.workers import Crash, RuntimeFactory, Workers
 from deltawave.tuning.workload import WrongResult, refuse_too_large
@@ -28,7 +33,6 @@ OnProgress: TypeAlias = Callable[[Case, int, int], None]
 """Told how many more of a case's configurations are planned, and how many more are done."""
 
 _MAX_JOBS = 16  # Each holds a context on the GPU.
-_CHOICE = "choice"
 _METHOD = (
     "bf16 inputs; each configuration checked against the float64 reference, then timed on cold state by graph replay "
     "(median of {rounds}); a climb from the best tiles, one change at a time; the leaders timed again, interleaved "
@@ -69,39 +73,25 @@ class Sweep:
         with contextlib.closing(compilers), contextlib.closing(timer):
             for case in cases:
                 results = self._results(case)
-                if results.get(_CHOICE) is None:
+                if results.get(CHOICE) is None:
                     _CaseRun(self, case, results, compilers, timer, on_progress).run()
 
     def choices(self) -> dict[Case, dict[str, Any]]:
         """The record of each finished case, from this process or any other shard."""
         started = (case for case in self.shapes if self._path(case).exists())
-        return {case: choice for case in started if (choice := self._results(case).get(_CHOICE))}
+        return {case: choice for case in started if (choice := self._results(case).get(CHOICE))}
 
-    def table(self, earlier: Table | None = None) -> Table:
-        """The finished cases' rows, beside those of an earlier table's other cases."""
+    def table(self) -> Table:
+        """Of the finished cases."""
         choices, request = self.choices(), next(iter(self.shapes.values()))[0].request
-        rows = {case: tuple(Band(n, parse_id(x)) for n, x in choice["rows"]) for case, choice in choices.items()}
-        notes = {str(case): self._notes(case, choice) for case, choice in choices.items()}
-        if earlier is not None:
-            rows, notes = {**earlier.rows, **rows}, {**earlier.measured, **notes}
+        rows = {case: bands_of(choice) for case, choice in choices.items()}
+        notes = {str(case): choice["measured"] for case, choice in choices.items()}
         return Table(self.runtime.target.name, (request.key_dim, request.value_dim), notes, rows)
 
-    def _notes(self, case: Case, choice: dict[str, Any]) -> dict[str, Any]:
-        ratios = [entry["us"] / entry["best_us"] for entry in choice["shapes"]]
-        return environment(self.runtime) | {
-            "date": choice["date"],
-            "method": _METHOD.format(rounds=self.rounds, final_rounds=self.final_rounds),
-            "heads": " ".join(dict.fromkeys(shape.heads for shape in self.shapes[case])),
-            "batches": " ".join(dict.fromkeys(str(shape.batch) for shape in self.shapes[case])),
-            "configurations_tried": choice["tried"],
-            "mean_ratio_to_best": round(statistics.geometric_mean(ratios), 4),
-            "worst_ratio_to_best": round(max(ratios), 4),
-        }
-
     def _results(self, case: Case) -> Results:
-        header = {"device": self.runtime.name, "shapes": [str(shape) for shape in self.shapes[case]]}
         self.directory.mkdir(parents=True, exist_ok=True)
-        return Results(self._path(case), header)
+        shapes = [str(shape) for shape in self.shapes[case]]
+        return Results(self._path(case), self.runtime.name, shapes, _code_digest(self.runtime.target))
 
     def _path(self, case: Case) -> Path:
         return self.directory / f"{case}.jsonl"
@@ -127,8 +117,20 @@ class _CaseRun:
             example = next(iter(self.results.failures.items()), ("", ""))
             raise NothingPassed(f"{self.case}: {nothing} ({': '.join(example)})") from None
         rows = [(band.max_batch, format_id(band.config)) for band in outcome.rows]
-        details = {"shapes": outcome.comparison, "tried": outcome.tried, "failures": self.results.failures}
-        self.results.add(_CHOICE, rows=rows, date=datetime.date.today().isoformat(), **details)
+        details = {"shapes": outcome.comparison, "failures": self.results.failures, "measured": self.notes(outcome)}
+        self.results.add(CHOICE, rows=rows, **details)
+
+    def notes(self, outcome: Outcome) -> dict[str, Any]:
+        ratios = [entry["us"] / entry["best_us"] for entry in outcome.comparison]
+        return environment(self.sweep.runtime) | {
+            "date": datetime.date.today().isoformat(),
+            "method": _METHOD.format(rounds=self.sweep.rounds, final_rounds=self.sweep.final_rounds),
+            "heads": " ".join(dict.fromkeys(shape.heads for shape in self.shapes)),
+            "batches": " ".join(dict.fromkeys(str(shape.batch) for shape in self.shapes)),
+            "configurations_tried": outcome.tried,
+            "mean_ratio_to_best": round(statistics.geometric_mean(ratios), 4),
+            "worst_ratio_to_best": round(max(ratios), 4),
+        }
 
     def measure(self, configs: list[Config]) -> Times:
         ids = {config: format_id(config) for config in configs}
@@ -139,18 +141,31 @@ class _CaseRun:
             with contextlib.suppress(Crash):  # What cannot be compiled crashes again below, on its own.
                 self.compilers.map(workers.compile_ahead, [(s, x) for x in new for s in signatures])
         for config_id in new:
-            try:
-                times = self.timer.call(workers.check_and_time, self.shapes, [config_id], self.sweep.rounds)
-                self.results.add(config_id, us=times[config_id])
-            except (WrongResult, Crash) as failure:
-                self.results.add(
-                    config_id, failure=f"{'crashed' if isinstance(failure, Crash) else 'wrong'}: {failure}"
-                )
+            if times := self.time_alone(config_id, self.sweep.rounds):
+                self.results.add(config_id, us=times)
             self.on_progress(self.case, 0, 1)
         records = {config: self.results.get(config_id) or {} for config, config_id in ids.items()}
         return {config: record["us"] for config, record in records.items() if "us" in record}
 
     def retime(self, configs: list[Config]) -> Times:
-        ids = [format_id(config) for config in configs]
-        times = self.timer.call(workers.check_and_time, self.shapes, ids, self.sweep.final_rounds)
-        return {config: times[config_id] for config, config_id in zip(configs, ids, strict=True)}
+        ids, rounds = [format_id(config) for config in configs], self.sweep.final_rounds
+        try:
+            times = self.timer.call(workers.check_and_time, self.shapes, ids, rounds)
+        except (WrongResult, Crash):
+            ids = [config_id for config_id in ids if self.time_alone(config_id, rounds)]
+            times = self.timer.call(workers.check_and_time, self.shapes, ids, rounds) if ids else {}
+        return {parse_id(config_id): us for config_id, us in times.items()}
+
+    def time_alone(self, config_id: str, rounds: int) -> list[float] | None:
+        """Its times; or None, with the failure recorded."""
+        try:
+            return self.timer.call(workers.check_and_time, self.shapes, [config_id], rounds)[config_id]
+        except (WrongResult, Crash) as failure:
+            self.results.add(config_id, failure=f"{'crashed' if isinstance(failure, Crash) else 'wrong'}: {failure}")
+            return None
+
+
+def _code_digest(target: Target) -> str:
+    """Times hold only for the code that they were taken of."""
+    parts = source_digest(kernels), source_digest(compiler), LLVM_VERSION, target
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:12]

@@ -57,11 +57,10 @@ def _run(arm: Arm, numbers: Iterator[int], calls: int) -> None:
 
 
 def _flush_cache(device: str) -> None:
-    """Small shapes have too few sets to outgrow a GPU's L2. Reading leaves no dirty lines to be paid for later."""
-    if device != "cpu":
-        _ballast(device).sum()
+    """Small shapes have too few sets to outgrow the last cache. Reading leaves no dirty lines to be paid for later."""
+    _ballast(device).sum()
 
 
 @functools.cache
 def _ballast(device: str) -> Tensor:
-    return torch.zeros(_FLUSH_BYTES // 4, device=device)
+    return torch.ones(_FLUSH_BYTES // 4, device=device)

@@ -6,9 +6,9 @@ import functools
 import multiprocessing
 import os
 import signal
+import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
 from typing import Any, TypeAlias, TypeVar
 
 import torch
@@ -22,7 +22,7 @@ from deltawave.runtime.devices import running_on
 from deltawave.runtime.interface import Runtime
 from deltawave.tuning.shapes import Shape
 from deltawave.tuning.timing import race
-from deltawave.tuning.workload import Workload
+from deltawave.tuning.workload import Workload, WrongResult
 
 RuntimeFactory: TypeAlias = Callable[[], Runtime]
 _T = TypeVar("_T")
@@ -49,10 +49,12 @@ class Workers:
         try:
             futures = [self._pool.submit(job, *each) for each in arguments]
             return [future.result(self._timeout) for future in futures]
-        except (BrokenProcessPool, TimeoutError, RuntimeError) as failure:  # A device's errors are RuntimeErrors.
+        except WrongResult:
+            raise
+        except Exception as failure:  # After any other, the process or its device may be spoilt.
             self.close()
-            hung = isinstance(failure, TimeoutError)
-            raise Crash(f"no answer in {self._timeout:g} s" if hung else str(failure).partition("\n")[0]) from None
+            hung, first_line = isinstance(failure, TimeoutError), str(failure).partition("\n")[0]
+            raise Crash(f"no answer in {self._timeout:g} s" if hung else first_line or repr(failure)) from None
 
     def call(self, job: Callable[..., _T], *arguments: Any) -> _T:
         return self.map(job, [arguments])[0]
@@ -96,7 +98,15 @@ def _start(open_runtime: RuntimeFactory) -> None:
     global _open_runtime
     _open_runtime = open_runtime
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The parent answers an interruption, and ends its children.
+    threading.Thread(target=_end_with_parent, daemon=True).start()
     torch.set_num_threads(1)
+
+
+def _end_with_parent() -> None:
+    """A parent that is killed cannot end its children, which would go on holding the GPU's memory."""
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
 
 
 @functools.cache

@@ -49,6 +49,8 @@ class Arm:
     """Where the first set's new state is, if not in the pool."""
     tolerance: float | None = None
     """In place of our own limits, for a peer that rounds between its stages."""
+    fused: bool = True
+    """Whether it does the conv and the norm, if the shape has them."""
 
 
 def refuse_too_large(shape: Shape, runtime: Runtime) -> None:
@@ -87,6 +89,7 @@ class Workload:
         self._first = self.sets[0].slots.long()
         self._pools = {"state": self.state} | ({"taps": self.taps} if request.conv else {})
         self.initial = {name: pool[self._first] for name, pool in self._pools.items()}
+        self._expected: dict[bool, dict[str, Tensor]] = {}
 
     def split(self, qkv: Tensor) -> list[Tensor]:
         """q, k and v, as views of the packed projection."""
@@ -119,7 +122,7 @@ class Workload:
                 q, k, v, a, b, state, gate=gate, conv=conv, norm=norm, read_indices=slots, out=out, config=config
             )
 
-        return Arm(call if runtime is None else running_on(runtime)(call))
+        return Arm(call if runtime is None else running_on(runtime)(call), fused=fused)
 
     def floor(self) -> Arm:
         """One in-place pass of PyTorch's over as many bytes of state."""
@@ -132,9 +135,11 @@ class Workload:
         out = arm.call(0)
         results = {"output": out} | {name: pool[self._first] for name, pool in self._pools.items()}
         results |= {} if arm.new_state is None else {"state": arm.new_state()}
-        errors = []
+        if arm.fused not in self._expected:
+            self._expected[arm.fused] = self._reference(arm.fused)
+        errors, expected = [], self._expected[arm.fused]
         for name, got in results.items():
-            errors.append(head_error(got.reshape(self._expected[name].shape), self._expected[name]))
+            errors.append(head_error(got.reshape(expected[name].shape), expected[name]))
             if errors[-1] > (arm.tolerance or limit(got.dtype)):
                 raise WrongResult(f"the {name} differs from the reference by {errors[-1]:.1e}")
         return max(errors)
@@ -149,12 +154,13 @@ class Workload:
         pick = operator.itemgetter(*"qkvab", "read_indices", "conv", "norm")
         return [pick(self.arguments(number)) for number in range(self.count)]
 
-    @functools.cached_property
-    def _expected(self) -> dict[str, Tensor]:
+    def _reference(self, fused: bool) -> dict[str, Tensor]:
         pools = {name: pool.double() for name, pool in self.initial.items()}
         arguments = self.arguments(0)
         arguments.update(state=pools["state"], read_indices=None, out=None)
-        if self.request.conv:
+        if not fused:
+            arguments.update(conv=None, norm=None)
+        elif self.request.conv:
             arguments["conv"] = replace(arguments["conv"], state=pools["taps"])
         return {name: x.float() for name, x in {"output": reference.decode(**arguments), **pools}.items()}
 
