@@ -123,6 +123,36 @@ def test_processes_share_an_empty_cache(cpu, compilations):
     assert len(list(cache.directory().iterdir())) == 2  # The dense kernel and the general one.
 
 
+THREAD_AFTER_MAIN = """
+def work():
+    threading.main_thread().join()
+    layers.check(call)
+    print("right")
+threading.Thread(target=work).start()
+"""
+FORK_WHILE_COMPILING = """
+compiling, binary = threading.Event(), cache.binary
+cache.binary = lambda kernel: compiling.set() or binary(kernel)
+threading.Thread(target=layers.run_on_a_copy, args=[call]).start()
+compiling.wait()
+if os.fork() == 0:
+    signal.alarm(120)
+    layers.check(layers.make_call(backends.opened("cpu"), rows=3))
+    print("right", flush=True)
+    os._exit(0)
+os.wait()
+"""
+
+
+@pytest.mark.parametrize("script", [THREAD_AFTER_MAIN, FORK_WHILE_COMPILING], ids=["after main", "fork"])
+def test_a_first_call_at_an_awkward_time(compilations, script):
+    start = "import os, signal, threading, backends, layers; from deltawave.runtime import cache\n"
+    start += "call = layers.make_call(backends.opened('cpu'))\n"
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1"}
+    result = subprocess.run([sys.executable, "-c", start + script], env=environment, capture_output=True, text=True)
+    assert result.stdout == "right\n", result.stderr
+
+
 def test_a_plan_keeps_no_tensor_alive(backend):
     call = make_call(backend, rows=11)
     dw.decode(**call)

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from layers import BF16, F16, F32, all_same_bits, by_column, check, indices, make_call, run_on_a_copy, same_bits
+from layers import BF16, F16, F32, all_same_bits, by_column, check, indices, make_call, padded, run_on_a_copy, same_bits
 
 import deltawave as dw
 
@@ -135,6 +135,13 @@ def test_a_row_has_the_same_bits_alone_and_in_any_batch(backend, kind, state, fu
         fewer_out, fewer_pool, *_ = run_on_a_copy(call, **fewer)
         assert same_bits(fewer_out[0], out[0])
         assert same_bits(fewer_pool[slot], pool[slot])
+
+
+@pytest.mark.parametrize("layout", [torch.clone, by_column])
+def test_subnormal_states_have_the_same_bits_in_the_general_kernel(backend, layout):
+    call = make_call(backend, heads=(1, 1), dims=(256, 80), state=BF16, gate="ready")
+    call |= {"state": layout(call["state"] * 1e-37), "b": call["b"] * 0}
+    assert all_same_bits(run_on_a_copy(call), run_on_a_copy(call, q=padded(call["q"], step=2)))
 
 
 def test_many_steps_on_one_slot_stay_within_the_limit(backend):

@@ -1,12 +1,18 @@
 """Which slots a call reads and writes."""
 
 import copy
+from dataclasses import replace
 
 import pytest
 import torch
 from layers import all_same_bits, check, indices, make_call, pools_of, run_on_a_copy, same_bits
 
 import deltawave as dw
+from deltawave.dispatch.select import choose
+from deltawave.kernels.launches import decode_launches
+from deltawave.ops.checks import Checker
+from deltawave.ops.layer import LayerCall
+from deltawave.ops.plan import Plan
 
 
 @pytest.fixture(params=[{}, {"conv": 4, "norm": "silu"}], ids=["plain", "fused"])
@@ -76,6 +82,21 @@ def test_validate_refuses_before_anything_is_written(backend, read, write, messa
     with pytest.raises(ValueError, match=message):
         dw.decode(**call, validate=True)
     assert same_bits(call["state"], before)
+
+
+def test_the_kernels_can_write_to_a_second_pool(backend, call):
+    """No argument of `decode` reaches this, so the plan is made by hand."""
+    want, pools = run_on_a_copy(call), pools_of(call)
+    before, second = copy.deepcopy(pools), {f"next_{name}": pool.clone() for name, pool in pools.items()}
+    arranged, signature = LayerCall(**call).arrange()
+    views = {name: Checker(name, pool).view(name, pool, pool.shape) for name, pool in second.items()}
+    arranged = replace(arranged, views=arranged.views | views)
+    signature, target = replace(signature, operands=arranged.operands(dense=True)), backend.target
+    spec = choose(signature.request, target)[0].spec if target.is_gpu else None
+    plan = Plan(arranged, signature, decode_launches(signature, spec, target))
+    addresses = [view.address for name, view in arranged.views.items() if name != "out"]
+    out = plan.run(addresses, None, (None, None, None), validate=False)
+    assert all_same_bits([out, *second.values(), *pools.values()], [*want, *before.values()])
 
 
 def ragged(backend, edges, tokens, leading=(), **layer):

@@ -90,8 +90,10 @@ def test_a_remembered_plan_is_not_used_at_another_distance(backend):
             dw.decode(**call, out=memory[..., start : start + 64])
 
 
-def test_a_remembered_plan_is_not_used_on_freed_memory(backend):
+@pytest.mark.parametrize("first_slot", [0, 3])
+def test_a_remembered_plan_is_not_used_on_freed_memory(backend, first_slot):
     call = make_call(backend)
+    call["state"] = call["state"].repeat(2, 1, 1, 1)[first_slot : first_slot + 5]
     dw.decode(**call)
     call["state"].untyped_storage().resize_(0)
     with pytest.raises(TypeError, match="state is a Tensor without memory"):

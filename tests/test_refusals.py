@@ -36,6 +36,7 @@ VALUE_ERRORS = {
     "k is on meta; it needs to be on cpu": lambda call: {"k": call["k"].to("meta")},
     r"read_indices has shape \[3\]; it needs \[2\]": lambda call: {"read_indices": torch.arange(3)},
     "null_slot is 0 but read_indices is None": lambda call: {"read_indices": None, "null_slot": 0},
+    "v is a view that is negated lazily": lambda call: {"v": torch.complex(call["v"], call["v"]).conj().imag},
     "scale is nan": lambda call: {"scale": math.nan},
     r"scale is 1e\+39": lambda call: {"scale": 1e39},
     r"out has shape \[2, 256\]": resized("out", 2, 256),
@@ -56,7 +57,7 @@ VALUE_ERRORS = {
 }
 TYPE_ERRORS = {
     "q is None; it needs to be a torch.Tensor": lambda call: {"q": None},
-    "k is a ndarray": lambda call: {"k": call["k"].numpy()},
+    "k is a numpy.ndarray": lambda call: {"k": call["k"].numpy()},
     "v has type torch.float64": lambda call: {"v": call["v"].double()},
     "b is a sparse or nested tensor": lambda call: {"b": call["b"].to_sparse()},
     "a is a sparse or nested tensor": lambda call: {"a": torch.nested.nested_tensor(list(call["a"]))},
@@ -64,13 +65,13 @@ TYPE_ERRORS = {
     "read_indices is a list": lambda call: {"read_indices": [0, 1]},
     "write_indices has type torch.int16": lambda call: {"write_indices": call["write_indices"].short()},
     "null_slot is 0.5": lambda call: {"null_slot": 0.5},
-    "scale is a Tensor": lambda call: {"scale": torch.ones(2)},
+    "scale is a torch.Tensor": lambda call: {"scale": torch.ones(2)},
     "scale is a list": lambda call: {"scale": [1.0]},
     "l2norm is 'no'": lambda call: {"l2norm": "no"},
     "config is a tuple": lambda call: {"config": (4, 16, 1)},
     "gate is a tuple; it needs to be a Gate": lambda call: {"gate": (call["gate"].A_log, call["gate"].dt_bias)},
     "gate.dt_bias is None": changed("gate", dt_bias=lambda call: None),
-    "out has type torch.float16; it needs that of v": lambda call: {"out": call["v"].half()},
+    "out has type f16; it needs that of v": lambda call: {"out": call["v"].half()},
 }
 
 
@@ -90,6 +91,24 @@ def test_a_bad_argument_is_refused_even_after_a_good_call(simulator, message):
 def test_several_tokens_with_a_conv(cpu):
     with pytest.raises(ValueError, match="q has 2 tokens per row; conv and norm need one"):
         dw.decode(**make_call(cpu, tokens=(2,), conv=4))
+
+
+def test_a_fake_mode_around_real_tensors(cpu):
+    call = make_call(cpu) | {"read_indices": None, "write_indices": None}
+    dw.decode(**call)
+    with (
+        FakeTensorMode(allow_non_fake_inputs=True),
+        pytest.raises(TypeError, match="output is a tensor without memory"),
+    ):
+        dw.decode(**call)
+
+
+def test_the_conv_on_its_own_checks_its_arguments_too(cpu):
+    conv, x = make_call(cpu, conv=4)["conv"], torch.zeros(2, 384)
+    with pytest.raises(TypeError, match="out has type bf16; it needs that of x, f32"):
+        dw.conv_step(x, conv, out=x.bfloat16())
+    with pytest.raises(ValueError, match="out overlaps x"):
+        dw.conv_step(x, conv, out=x)
 
 
 def test_too_many_rows(cpu):

@@ -105,11 +105,9 @@ def test_an_empty_sequence_keeps_its_state(backend):
 
 
 @pytest.mark.parametrize("fused", [{}, FUSED], ids=["plain", "fused"])
-def test_no_rows_at_all(backend, fused):
-    call = make_call(backend, rows=0, **fused)
-    before = call["state"].clone()
-    assert dw.decode(**call).shape == (0, 4, 64)
-    assert all_same_bits([call["state"]], [before])
+@pytest.mark.parametrize("kind", ["gdn", "kda"])
+def test_no_rows_at_all(backend, kind, fused):
+    assert check(make_call(backend, kind, rows=0, **fused)).shape == (0, 4, 64)
 
 
 def test_no_sequences_at_all(backend):

@@ -41,7 +41,7 @@ def decode(
     The pools are updated in place and may be float64 too. `config` and `validate` have no effect.
     """
     leading, (key_heads, key_dim), (_, heads, value_dim, _) = q.shape[:-2], q.shape[-2:], state.shape
-    count, is_kda = leading.numel(), a.numel() != b.numel()
+    count, is_kda = leading.numel(), a.shape[len(leading) :].numel() != heads
     x = torch.cat([part.double().flatten(len(leading)).flatten(0, -2) for part in (q, k, v)], dim=-1)
     g, beta = a.double().reshape(count, heads, key_dim if is_kda else 1), b.double().reshape(count, heads, 1)
     if gate is not None:

@@ -83,9 +83,9 @@ class CpuLowering(Lowering):
         builder, width = self.builder, width_of(floats)
         if dtype is not BF16:
             return builder.bitcast(builder.fptrunc(floats, vector_of(ll.HalfType(), width)), vector_of(INT16, width))
-        if quiet_nans and width == 16 and "+avx512bf16" in self.kernel.target.llvm_features:
+        if quiet_nans and width in (8, 16) and "+avx512bf16" in self.kernel.target.llvm_features:
             # One instruction for seven. It flushes subnormal numbers, so it is kept for the state.
-            halves = self.call("llvm.x86.avx512bf16.cvtneps2bf16.512", vector_of(_BFloat(), width), floats)
+            halves = self.call(f"llvm.x86.avx512bf16.cvtneps2bf16.{32 * width}", vector_of(_BFloat(), width), floats)
             return builder.bitcast(halves, vector_of(INT16, width))
         bits, sixteen = builder.bitcast(floats, vector_of(INT32, width)), splat(INT32, 16, width)
         if not quiet_nans:  # Rounding would carry a NaN's payload into its sign.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -32,7 +33,11 @@ def choose(request: Request, target: Target, pin: str | None = None) -> tuple[Ch
     if pin not in (None, AUTO):
         spec, dropped = resolve(request, target, parse_id(str(pin)))
         return (Choice(spec, tuple(dropped), None, "pinned"),)
-    table = table_for(target, Case.of(request))
+    return _from_table(request, target, table_for(target, Case.of(request)))
+
+
+@functools.cache
+def _from_table(request: Request, target: Target, table: Table) -> tuple[Choice, ...]:
     bands = table.rows[Case.of(request)]
     reason = (
         f"the {table.origin} table for {table.target}" if table.origin == "shipped" else f"the table {table.origin}"

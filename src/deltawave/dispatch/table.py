@@ -44,7 +44,7 @@ class Band(NamedTuple):
     config: Config
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Table:
     target: str
     head_size: tuple[int, int]

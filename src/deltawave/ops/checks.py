@@ -35,6 +35,8 @@ class Checker:
         if not any(_matches(tensor.shape, shape) for shape in shapes):
             needed = " or ".join(dict.fromkeys(map(_show, shapes)))
             raise ValueError(f"{label} has shape {_show(tensor.shape)}; it needs {needed}")
+        if tensor.is_neg():
+            raise ValueError(f"{label} is a view that is negated lazily; it needs `resolve_neg()`")
         try:
             address = tensor.data_ptr() if tensor.untyped_storage().data_ptr() else 0
         except RuntimeError:
@@ -75,6 +77,12 @@ class Checker:
         return views if conv.bias is None else views | {"conv_bias": self.view("conv.bias", conv.bias, [channels])}
 
 
+def with_type_of(source: View, out: View) -> View:
+    if out.dtype is not source.dtype:
+        raise TypeError(f"out has type {out.dtype.value}; it needs that of {source.label}, {source.dtype.value}")
+    return out
+
+
 def number(label: str, given: object) -> float:
     if not isinstance(given, numbers.Real) or isinstance(given, bool):
         raise TypeError(f"{label} is {_describe(given)}; it needs to be a number")
@@ -105,4 +113,7 @@ def _show(shape: Shape) -> str:
 
 
 def _describe(given: object) -> str:
-    return repr(given)[:40] if given is None or isinstance(given, str | int | float) else f"a {type(given).__name__}"
+    if given is None or isinstance(given, str | int | float):
+        return repr(given)[:40]
+    kind = type(given)
+    return f"a {'' if kind.__module__ == 'builtins' else kind.__module__ + '.'}{kind.__name__}"

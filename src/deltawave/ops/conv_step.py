@@ -33,6 +33,7 @@ def conv_step(
 ) -> Tensor:
     """`silu(conv(x))` of one token per row, `[B, C]`, shifting the taps in place. Indices work as in `decode`."""
     checks.instance("conv", conv, Conv, optional=False)
+    checks.instance("validate", validate, bool, optional=False)
     tensors = [out, conv.state, x, read_indices, write_indices, conv.weight, conv.bias]
     plan, addresses = plans.find(
         tensors, null_slot, lambda: _plan(x, conv, read_indices, write_indices, null_slot, out)
@@ -49,7 +50,13 @@ def _plan(x: Any, conv: Conv, read: Any, write: Any, null_slot: Any, out: Any) -
     conv_views = check.conv(conv, "slots", channels)
     index_views, scalars = check.indices(read, write, null_slot, rows, conv_views["taps"])
     outputs = new_output_view(inputs, inputs.shape) if out is None else check.view("out", out, inputs.shape)
-    views = {"out": outputs, "taps": conv_views["taps"], "x": inputs, **index_views, **conv_views}
+    views = {
+        "out": checks.with_type_of(inputs, outputs),
+        "taps": conv_views["taps"],
+        "x": inputs,
+        **index_views,
+        **conv_views,
+    }
     rules = IndexRules(rows, int(scalars["slots"]), int(scalars["null_slot"]))
     vectors = frozenset(() if runtime.target.is_gpu else ("x", "out"))
     call = Arrangement(runtime, views, vectors, scalars, rules, inputs.shape, x.dtype)

@@ -115,10 +115,7 @@ class LayerCall:
     def _out_view(self, axes: _Axes, v: View, shape: tuple[int, ...]) -> View:
         if self.out is None:
             return axes.canonical(new_output_view(v, shape), has_channels=True)
-        view = axes.of_value_heads("out", self.out, shape[-1])
-        if view.dtype is not v.dtype:
-            raise TypeError(f"out has type {self.out.dtype}; it needs that of v, {self.v.dtype}")
-        return view
+        return checks.with_type_of(v, axes.of_value_heads("out", self.out, shape[-1]))
 
 
 class _Axes:

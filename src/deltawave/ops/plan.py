@@ -77,6 +77,8 @@ class Plan:
             shape, dtype, device = self._out
             out = torch.empty(shape, dtype=dtype, device=device)
             addresses.insert(0, out.data_ptr())
+            if not addresses[0] and out.numel():
+                raise TypeError("the output is a tensor without memory, as a fake mode makes; a call needs real ones")
         for launch in self._launches:
             launch(addresses)
         return out

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import threading
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -11,6 +13,10 @@ from deltawave.runtime.devices import forced_runtime
 from deltawave.runtime.layout_reader import layout_reader
 
 _MAX_PLANS = 4096
+
+# A fork waits for any compilation, or the child would inherit locks that no thread of its own will release.
+_planning = threading.RLock()
+os.register_at_fork(before=_planning.acquire, after_in_parent=_planning.release, after_in_child=_planning.release)
 
 
 class PlanCache:
@@ -30,13 +36,13 @@ class PlanCache:
             return self._plans[key], addresses
         except (KeyError, TypeError):
             pass
-        with without_collection():
+        with _planning, without_collection():
             plan = make()  # If an option is no number or a tensor is unreadable, this says which.
-        if not layouts:
-            raise TypeError("DLPack cannot describe one of the tensors; each needs to be a plain torch.Tensor")
-        if len(self._plans) >= _MAX_PLANS:
-            self.clear()
-        self._plans[key] = plan
+            if not layouts:
+                raise TypeError("DLPack cannot describe one of the tensors; each needs to be a plain torch.Tensor")
+            if len(self._plans) >= _MAX_PLANS:
+                del self._plans[next(iter(self._plans))]
+            self._plans[key] = plan
         return plan, addresses
 
     def clear(self) -> None:

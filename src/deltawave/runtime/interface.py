@@ -33,9 +33,14 @@ class Runtime(ABC):
         """Compile whichever of these are new, so that launching them later compiles nothing."""
         with self._loading:
             new = [kernel for kernel in dict.fromkeys(kernels) if kernel not in self._loaded]
-            if new:
-                with ThreadPoolExecutor(len(new)) as threads:  # LLVM and the driver work outside the GIL.
-                    self._loaded.update(zip(new, threads.map(self._load, new), strict=True))
+            if not new:
+                return
+            with ThreadPoolExecutor(len(new)) as threads:  # LLVM and the driver work outside the GIL.
+                try:
+                    functions = threads.map(self._load, new)
+                except RuntimeError:  # Once the main thread has ended, Python starts no others.
+                    functions = map(self._load, new)
+                self._loaded.update(zip(new, functions, strict=True))
 
     def bind(self, kernel: Kernel, grid: int, scalars: Mapping[str, float], sizes: Sequence[int]) -> Launch:
         """Fix all of a launch but its addresses. `sizes` are the bytes that each buffer spans."""

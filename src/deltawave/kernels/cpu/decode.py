@@ -77,16 +77,19 @@ def _many_tokens(head: Head, row: Row) -> None:
             Sweep(staged, slab, slab, rows, stores=True).run()
             staged.store_outputs(current, first, rows)
         with when(row.stores):
-            _copy(request, slab, args.destination("state")[row.write, head.number].starting_at(first), rows)
+            # Rounded as a single token's sweep rounds it, so that both give the same bits.
+            destination = args.destination("state")[row.write, head.number].starting_at(first)
+            _copy(request, slab, destination, rows, quiet_nans=destination.dtype is request.state)
 
 
-def _copy(request: Request, source: Tensor, destination: Tensor, rows: int) -> None:
+def _copy(request: Request, source: Tensor, destination: Tensor, rows: int, *, quiet_nans: bool = False) -> None:
     lines, length = rows, request.key_dim
     if request.layout == "dv":
         source, destination, lines, length = source.transposed, destination.transposed, length, lines
     width = vector_width(length)
     with loop(0, lines) as line, loop(0, length, width) as start:
-        destination[line].starting_at(start).store(source[line].starting_at(start).load(width))
+        value = source[line].starting_at(start).load(width).to(destination.dtype, quiet_nans=quiet_nans)
+        destination[line].starting_at(start).store(value)
 
 
 def _fill_outputs(head: Head, row: Row, heads: int) -> None:
