@@ -1,5 +1,6 @@
 """Strides: the result depends on the values alone, and nothing outside a view is touched."""
 
+import gc
 import sys
 from dataclasses import replace
 
@@ -100,11 +101,16 @@ def test_a_remembered_plan_is_not_used_on_freed_memory(backend, first_slot):
         dw.decode(**call)
 
 
-def test_new_tensors_in_the_same_layouts_need_no_new_plan_and_leak_nothing(backend, monkeypatch):
+def test_new_tensors_in_the_same_layouts_need_no_new_plan(backend, monkeypatch):
     dw.decode(**make_call(backend, conv=4, norm="silu"))
     monkeypatch.setattr(LayerCall, "arrange", lambda layer: pytest.fail("planned again"))
-    call = make_call(backend, conv=4, norm="silu", seed=1)
-    check(call)
+    check(make_call(backend, conv=4, norm="silu", seed=1))
+
+
+def test_reading_the_tensors_leaks_no_reference(cpu):
+    call = make_call(cpu)
+    dw.decode(**call)
+    gc.collect()
     references = sys.getrefcount(call["q"]), sys.getrefcount(torch.Tensor)
     dw.decode(**call)
     assert (sys.getrefcount(call["q"]), sys.getrefcount(torch.Tensor)) == references

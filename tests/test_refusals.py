@@ -93,6 +93,7 @@ def test_several_tokens_with_a_conv(cpu):
         dw.decode(**make_call(cpu, tokens=(2,), conv=4))
 
 
+@pytest.mark.filterwarnings("ignore:Accessing the data pointer of FakeTensor")
 def test_a_fake_mode_around_real_tensors(cpu):
     call = make_call(cpu) | {"read_indices": None, "write_indices": None}
     dw.decode(**call)

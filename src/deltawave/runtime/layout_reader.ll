@@ -15,8 +15,6 @@ declare ptr @PyLong_FromUnsignedLongLong(i64)
 declare ptr @PyBytes_FromStringAndSize(ptr, i64)
 declare void @Py_DecRef(ptr)
 declare void @PyErr_Clear()
-declare i64 @llvm.ctlz.i64(i64, i1)
-declare i64 @llvm.umax.i64(i64, i64)
 
 ; Write two words at `next`, and return the place after them.
 define internal ptr @put(ptr %next, i64 %first, i64 %second) {
@@ -51,11 +49,10 @@ header:
   %offset = extractvalue %DLTensor %fields, 6
   %base = ptrtoint ptr %data to i64
   %address = add i64 %base, %offset
-  ; A view of freed memory has only its offset for an address, so below 4 GiB the magnitude counts as layout too.
-  %zeros = call i64 @llvm.ctlz.i64(i64 %address, i1 false)
-  %smallness = call i64 @llvm.umax.i64(i64 %zeros, i64 31)
-  %low_bits = shl i64 %address, 60
-  %alignment = or i64 %low_bits, %smallness
+  ; A view of freed memory has only its offset for an address, and no tensor lives in the first 4 MiB.
+  %is_freed = icmp ult i64 %address, 4194304
+  %low_bits = and i64 %address, 15
+  %alignment = select i1 %is_freed, i64 -1, i64 %low_bits
   %axes = zext i32 %rank to i64
   %kind = zext i32 %element to i64
   %half_header = call ptr @put(ptr %next, i64 %kind, i64 %device)

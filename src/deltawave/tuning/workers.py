@@ -27,7 +27,6 @@ from deltawave.tuning.workload import Workload, WrongResult
 RuntimeFactory: TypeAlias = Callable[[], Runtime]
 _T = TypeVar("_T")
 
-_SETS = 64
 _open_runtime: RuntimeFactory
 
 
@@ -118,4 +117,4 @@ def _runtime() -> Runtime:
 
 @functools.lru_cache(maxsize=1)
 def _workloads(shapes: tuple[Shape, ...]) -> list[Workload]:
-    return [Workload(shape, _runtime().device, _SETS) for shape in shapes]
+    return [Workload(shape, _runtime().device) for shape in shapes]
