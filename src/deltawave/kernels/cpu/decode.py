@@ -52,7 +52,7 @@ def _one_token(first_head: Head, row: Row, heads: int) -> None:
         head = replace(first_head, member=first_head.member + member)
         source, destination = args["state"][row.read, head.number], args.destination("state")[row.write, head.number]
         staged.load_head(head, 0, size)
-        if args.request.conv:
+        if args.request.conv and head["q"].has_strides(1):
             following, group = head.number + 1, args.request.group
             staged.prefetch(replace(head, key_head=following // group, member=following % group))
         Sweep(staged, source, destination, size, row.stores).run()
