@@ -14,7 +14,7 @@ LLValue: TypeAlias = Any
 LLType: TypeAlias = Any
 
 VOID, FLOAT = ll.VoidType(), ll.FloatType()
-INT1, INT8, INT16, INT32, INT64 = (ll.IntType(bits) for bits in (1, 8, 16, 32, 64))
+INT1, INT16, INT32, INT64 = (ll.IntType(bits) for bits in (1, 16, 32, 64))
 
 # The 16-bit floats travel as integers: only a target's conversions look inside them.
 _ELEMENTS = {BOOL: INT1, I32: INT32, I64: INT64, DType.F16: INT16, DType.BF16: INT16, F32: FLOAT}
