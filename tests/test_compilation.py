@@ -84,6 +84,16 @@ def test_an_entry_under_another_kernels_name_is_not_believed(compilations):
     assert [cache.binary(store_kernel(number)) for number in (1.0, 2.0)] == codes
 
 
+def test_mending_an_entry_writes_nothing_outside_the_cache(compilations, tmp_path):
+    code = cache.binary(store_kernel())
+    (entry,) = cache.directory().iterdir()
+    entry.unlink()
+    entry.symlink_to(notes := tmp_path / "notes")
+    notes.write_text("mine")
+    assert cache.binary(store_kernel()) == code
+    assert notes.read_text() == "mine"
+
+
 def test_a_cache_that_cannot_be_created_only_costs_time(compilations):
     cache.directory().write_text("a file is in the way")
     assert cache.binary(store_kernel()) == cache.binary(store_kernel())

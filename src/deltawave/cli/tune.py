@@ -11,7 +11,7 @@ import typer
 from deltawave.cli import options
 from deltawave.cli.printing import print_json, print_table, progress_bar
 from deltawave.dispatch.table import CASES, SHIPPED, Case, Table, read_table
-from deltawave.runtime.files import write_atomically
+from deltawave.runtime.files import write_users_file
 from deltawave.tuning.shapes import BATCHES, layer
 
 if TYPE_CHECKING:
@@ -61,7 +61,7 @@ def tune(
     missing = [str(each) for each in cases if each not in choices]
     if not missing:
         earlier = _earlier_table(path, sweep.runtime.target.name, head_size)
-        write_atomically(path, sweep.table().to_json(earlier).encode())
+        write_users_file(path, sweep.table().to_json(earlier).encode())
     if as_json:
         by_name = {str(each): choice for each, choice in choices.items()}
         return print_json({"table": None if missing else str(path), "missing": missing, "cases": by_name})

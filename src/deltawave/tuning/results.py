@@ -10,7 +10,7 @@ from typing import Any
 
 from deltawave.dispatch.ids import parse_id
 from deltawave.dispatch.table import Band, in_batch_order
-from deltawave.runtime.files import write_atomically
+from deltawave.runtime.files import write_users_file
 
 FORMAT = 1
 CHOICE = "choice"
@@ -29,7 +29,7 @@ class Results:
         header = {"format": FORMAT, "device": device, "shapes": list(shapes)}
         lines = _read_lines(path) if path.exists() else []
         if not lines:
-            write_atomically(path, f"{json.dumps(header)}\n".encode())
+            write_users_file(path, f"{json.dumps(header)}\n".encode())
             lines = [header]
         for field, wanted in header.items():
             if (found := lines[0].get(field)) != wanted:
