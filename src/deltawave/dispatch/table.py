@@ -58,20 +58,16 @@ class Table:
 
     def to_json(self, earlier: Table | None = None) -> str:
         """The file's text. All of an `earlier` table is kept, but for the cases that this one has."""
-        kept: dict[str, Any] = {"rows": [], "measured": {}, **(earlier.document if earlier else {})}
-        rows = [row for row in kept["rows"] if _case(row) not in self.rows] + [
+        kept = earlier.document if earlier else {}
+        rows = [row for row in kept.get("rows", []) if _case(row) not in self.rows] + [
             {"gate": case.kind, "fused": case.fused, "state_bits": case.state_bits}
             | {"max_batch": band.max_batch, "id": format_id(band.config)}
             for case, bands in self.rows.items()
             for band in bands
         ]
-        fields = {
-            "format": FORMAT,
-            "target": self.target,
-            "head_size": self.head_size,
-        }
-        fields |= {"measured": {**kept["measured"], **self.measured}, "rows": rows}
-        return json.dumps(fields | kept | fields, indent=2) + "\n"
+        header = {"format": FORMAT, "target": self.target, "head_size": self.head_size}
+        measured = {**kept.get("measured", {}), **self.measured}
+        return json.dumps({**kept, **header, "measured": measured, "rows": rows}, indent=2) + "\n"
 
 
 def table_for(target: Target, case: Case) -> Table:
