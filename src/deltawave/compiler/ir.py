@@ -99,6 +99,8 @@ class Kernel:
     threads: int = 1
     cluster: int = 1
     max_registers: int = 0
+    min_waves: int = 0
+    """The waves that must fit on one SIMD unit, which is how AMD caps registers."""
 
     @cached_property
     def arguments(self) -> struct.Struct:
@@ -127,5 +129,5 @@ class Kernel:
                 yield f"{indent}%{numbers[op]}: {op.dtype.value}x{op.width} = {op.code} {', '.join(operands)}"
                 yield from lines(op.body, indent + "  ")
 
-        launch = f"threads={self.threads} cluster={self.cluster} max_registers={self.max_registers}"
+        launch = f"threads={self.threads} cluster={self.cluster} registers={self.max_registers} waves={self.min_waves}"
         return "\n".join([f"kernel {self.name} {launch}", repr(self.target), repr(self.buffers), *lines(self.body, "")])

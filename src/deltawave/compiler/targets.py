@@ -20,6 +20,8 @@ class Target:
     lane_registers: int = 0
     """The 32-bit registers that one lane can name."""
     workgroup_registers: int = 0
+    shared_bytes: int = 0
+    """The most shared memory (LDS) that one workgroup can have."""
     dependent_launch: bool = False
     """Whether a kernel may start while the one before it drains."""
     max_cluster: int = 1

@@ -51,7 +51,9 @@ class Trace:
         yield
         self._body, self._known = outer
 
-    def finish(self, name: str, *, threads: int = 1, cluster: int = 1, max_registers: int = 0) -> Kernel:
+    def finish(
+        self, name: str, *, threads: int = 1, cluster: int = 1, max_registers: int = 0, min_waves: int = 0
+    ) -> Kernel:
         target = self.target
         if threads > target.max_threads or threads % target.wave_size:
             raise ValueError(f"{target.name} runs whole waves of up to {target.max_threads} threads, not {threads}")
@@ -65,4 +67,5 @@ class Trace:
             body = hoist_loads(sink_into_branches(body))
         scalars = {op.attr: op.dtype for op in walk(body) if op.code == "scalar"}
         widest_first = sorted(scalars.items(), key=lambda scalar: (-scalar[1].size, scalar[0]))
-        return Kernel(name, target, tuple(self.buffers), tuple(widest_first), body, threads, cluster, max_registers)
+        launch = threads, cluster, max_registers, min_waves
+        return Kernel(name, target, tuple(self.buffers), tuple(widest_first), body, *launch)
