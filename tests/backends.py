@@ -1,7 +1,6 @@
 """The back ends that one suite runs on. The GPU is skipped where there is none."""
 
 import functools
-from dataclasses import replace
 
 import pytest
 import torch
@@ -12,8 +11,7 @@ from deltawave.runtime.cuda import CudaRuntime
 from deltawave.runtime.simulator import SimulatorRuntime
 
 HOPPER = GPU_TARGETS["sm_90"]
-WAVE64 = replace(GPU_TARGETS["sm_80"], wave_size=64)
-"""No chip is like this. It shows that no kernel assumes 32 lanes, clusters or dependent launch."""
+WAVE64 = GPU_TARGETS["gfx950"]
 
 BACKENDS = {
     "cpu": CpuRuntime,

@@ -9,7 +9,7 @@ from layers import BF16, F32, all_same_bits, by_column, check, make_call, run_on
 
 import deltawave as dw
 from deltawave.compiler import ir
-from deltawave.compiler.codegen import compile_kernel
+from deltawave.compiler.codegen import compile_kernel, llvm_ir
 from deltawave.dispatch.ids import format_id, parse_id
 from deltawave.dispatch.space import configurations, legal_tiles, resolve
 from deltawave.kernels.config import Config, Tile
@@ -53,9 +53,12 @@ def test_each_knob_alone(gpu_backend, kind, name, value):
 @pytest.mark.parametrize(("name", "value"), SETTINGS)
 def test_each_knob_changes_the_code(simulator, name, value):
     signature = LayerCall(**make_call(simulator, heads=(1, 2), dims=(128, 128), **FUSED)).arrange()[1]
-    specs = [resolve(signature.request, HOPPER, config) for config in with_and_without(name, value)]
+    target = WAVE64 if name in ("dpp_reduce", "waves_per_eu") else HOPPER
+    specs = [resolve(signature.request, target, config) for config in with_and_without(name, value)]
     assert [dropped for _, dropped in specs] == [[], []]
-    on, off = (compile_kernel(decode_launches(signature, spec, HOPPER)[0][0]) for spec, _ in specs)
+    # A floor on the waves that the kernel reaches anyway need not change the instructions.
+    code_of = llvm_ir if name == "waves_per_eu" else compile_kernel
+    on, off = (code_of(decode_launches(signature, spec, target)[0][0]) for spec, _ in specs)
     assert on != off
 
 
@@ -123,6 +126,8 @@ def test_a_new_knob_changes_no_id(monkeypatch):
         ({"norm": True}, HOPPER, "conv_once+norm_gate_once+out_lds", ["conv_once", "norm_gate_once"]),
         ({"norm": True, "conv": True}, HOPPER, "norm_gate_once", ["norm_gate_once"]),
         ({"conv": True, "key_heads": 32}, HOPPER, "cluster_taps+conv_once", ["cluster_taps"]),
+        ({}, HOPPER, "dpp_reduce+waves_per_eu=4", ["dpp_reduce", "waves_per_eu"]),
+        ({"layout": "dv"}, WAVE64, "max_registers=64+dpp_reduce+waves_per_eu=2", ["max_registers", "dpp_reduce"]),
         ({"conv": True}, WAVE64, "prefetch=all+cluster_taps", ["prefetch", "cluster_taps"]),
     ],
 )

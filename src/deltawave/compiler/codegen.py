@@ -1,4 +1,4 @@
-"""LLVM, through llvmlite: a kernel in, PTX or an object file out."""
+"""LLVM, through llvmlite: a kernel in; PTX, a code object or an object file out."""
 
 from __future__ import annotations
 
@@ -9,6 +9,8 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
+from deltawave.compiler import code_object
+from deltawave.compiler.amdgpu import AmdgpuLowering
 from deltawave.compiler.cpu import CpuLowering
 from deltawave.compiler.ir import Kernel
 from deltawave.compiler.lowering import Lowering
@@ -17,7 +19,7 @@ from deltawave.compiler.targets import Target, cpu_target
 
 LLVM_VERSION: tuple[int, ...] = llvm.llvm_version_info
 
-_LOWERINGS: dict[str, type[Lowering]] = {"nvidia": NvptxLowering, "cpu": CpuLowering}
+_LOWERINGS: dict[str, type[Lowering]] = {"nvidia": NvptxLowering, "amd": AmdgpuLowering, "cpu": CpuLowering}
 _lock = threading.Lock()  # LLVM's global context serves one thread at a time.
 _lowering = threading.Lock()  # In turn, so that LLVM and the driver can start on one kernel while the next is lowered.
 _engines: list[Any] = []  # An engine owns its code, which may be running in any thread until the process ends.
@@ -35,7 +37,7 @@ def llvm_ir(kernel: Kernel) -> str:
 
 
 def compile_kernel(kernel: Kernel, *, assembly: bool = False) -> bytes:
-    """What the target's runtime loads: PTX, or a relocatable object (its text, with `assembly`)."""
+    """What the target's runtime loads: PTX, a linked code object or a relocatable one (its text, with `assembly`)."""
     with _lowering:
         text = llvm_ir(kernel)
     with _lock:
@@ -47,7 +49,7 @@ def compile_kernel(kernel: Kernel, *, assembly: bool = False) -> bytes:
         passes.getModulePassManager().run(module, passes)
         as_text = assembly or kernel.target.family == "nvidia"
         code: bytes = machine.emit_assembly(module).encode() if as_text else machine.emit_object(module)
-    return code
+    return code_object.link(code) if kernel.target.family == "amd" and not as_text else code
 
 
 def load_host_function(code: bytes, name: str) -> int:
@@ -86,8 +88,9 @@ def _back_end(target: Target) -> tuple[Any, str, Any]:
 
 def _machine(target: Target) -> Any:
     _initialise()
+    as_library = {"reloc": "pic", "codemodel": "small"} if target.family == "amd" else {}
     return llvm.Target.from_triple(target.triple).create_target_machine(
-        cpu=target.llvm_cpu, features=target.llvm_features, opt=2, jit=not target.is_gpu
+        cpu=target.llvm_cpu, features=target.llvm_features, opt=2, jit=not target.is_gpu, **as_library
     )
 
 

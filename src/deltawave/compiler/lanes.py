@@ -9,6 +9,8 @@ from deltawave.compiler.targets import Target
 from deltawave.compiler.trace import current
 from deltawave.compiler.values import Value, emit
 
+_ROW_MIRROR, _ROW_HALF_MIRROR = 0x140, 0x141
+
 
 @dataclass(frozen=True)
 class Exchange:
@@ -22,19 +24,53 @@ class Exchange:
         return _SOURCES[self.instruction](lane, self.control)
 
 
-_SOURCES: dict[str, Callable[[int, int], int]] = {"shfl.sync.bfly": lambda lane, control: lane ^ control}
+def _dpp(lane: int, control: int) -> int:
+    """Below 0x100 it is `quad_perm`: two bits for each lane of a quad. A mirror reverses each 16 or 8 lanes."""
+    if control < 0x100:
+        return lane - lane % 4 + (control >> 2 * (lane % 4) & 3)
+    span = {_ROW_MIRROR: 16, _ROW_HALF_MIRROR: 8}[control]
+    return lane - lane % span + (span - 1 - lane % span)
 
 
-def _choose_exchange(target: Target, distance: int) -> Exchange:
+def _swizzle(lane: int, control: int) -> int:
+    """The bit-mask mode: three masks of five bits, applied within each 32 lanes."""
+    and_mask, or_mask, xor_mask = (control >> shift & 31 for shift in (0, 5, 10))
+    return lane - lane % 32 + ((lane & and_mask | or_mask) ^ xor_mask)
+
+
+_SOURCES: dict[str, Callable[[int, int], int]] = {
+    "shfl.sync.bfly": lambda lane, control: lane ^ control,
+    "dpp": _dpp,
+    "ds_swizzle": _swizzle,
+    # It has no immediate: each lane gives a byte address, which is its own with the bits of `control` flipped.
+    "ds_bpermute": lambda lane, control: (4 * lane ^ control) // 4 % 64,
+}
+
+
+def _choose_exchange(target: Target, distance: int, may_mirror: bool) -> Exchange:
     if not 0 < distance < target.wave_size:
         raise ValueError(f"a wave of {target.name} has {target.wave_size} lanes, and none are {distance} apart")
-    return Exchange("shfl.sync.bfly", distance)
+    if target.family == "nvidia":
+        return Exchange("shfl.sync.bfly", distance)
+    if distance < 4:
+        return Exchange("dpp", sum((lane ^ distance) << 2 * lane for lane in range(4)))
+    if may_mirror and distance in (4, 8):
+        return Exchange("dpp", _ROW_HALF_MIRROR if distance == 4 else _ROW_MIRROR)
+    if distance < 32:
+        return Exchange("ds_swizzle", distance << 10 | 31)
+    return Exchange("ds_bpermute", 4 * distance)
 
 
-def lane_sum(x: Value, distances: Iterable[int]) -> Value:
-    """Sum over the lanes whose numbers differ in the bits `distances`. All of them get the same bits."""
+def lane_sum(x: Value, distances: Iterable[int], *, mirrors: bool = False) -> Value:
+    """Sum over the lanes whose numbers differ in the bits `distances`. All of them get the same bits.
+
+    `mirrors` allows AMD's DPP mirrors, which stay in the vector unit. A mirror flips the lower bits of a lane's
+    number too, so it serves only once the lanes that differ in those hold one value. It changes no result.
+    """
+    joined = 0
     for distance in distances:
-        x = x + emit("exchange", [x], x.dtype, x.width, _choose_exchange(current().target, distance))
+        exchange = _choose_exchange(current().target, distance, mirrors and joined == distance - 1)
+        x, joined = x + emit("exchange", [x], x.dtype, x.width, exchange), joined | distance
     return x
 
 

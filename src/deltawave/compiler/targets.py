@@ -9,7 +9,7 @@ from typing import Literal
 @dataclass(frozen=True)
 class Target:
     name: str
-    family: Literal["nvidia", "cpu"]
+    family: Literal["nvidia", "amd", "cpu"]
     triple: str
     llvm_cpu: str
     llvm_features: str
@@ -27,6 +27,8 @@ class Target:
     max_cluster: int = 1
     """How many workgroups can meet at one barrier."""
     converts_f16: bool = True
+    min_llvm: int = 20
+    """The first major version of LLVM, among those supported, that knows the target."""
 
     @property
     def is_gpu(self) -> bool:
@@ -44,22 +46,74 @@ _AMPERE = Target(
     max_threads=1024,
     lane_registers=255,
     workgroup_registers=65536,
+    shared_bytes=99 << 10,
 )
 _HOPPER = replace(_AMPERE, llvm_cpu="sm_90", llvm_features="+ptx80", dependent_launch=True, max_cluster=8)
 
 # The driver compiles PTX forwards, so a later chip takes the PTX of the last one whose instructions we use.
-GPU_TARGETS: dict[str, Target] = {
-    f"sm_{number}": replace(facts, name=f"sm_{number}")
-    for facts, numbers in ((_AMPERE, (80, 86, 87, 89)), (_HOPPER, (90, 100, 103, 110, 120, 121)))
-    for number in numbers
+# Above 48 KiB, shared memory has to be dynamic, and the launch has to ask for it.
+_SHARED_KIB = {80: 163, 86: 99, 87: 163, 89: 99, 90: 227, 100: 227, 103: 227, 110: 227, 120: 99, 121: 99}
+NVIDIA_TARGETS: dict[str, Target] = {
+    f"sm_{number}": replace(_HOPPER if number >= 90 else _AMPERE, name=f"sm_{number}", shared_bytes=kib << 10)
+    for number, kib in _SHARED_KIB.items()
 }
+
+
+def _amd(name: str, wave_size: int, simd_registers: int, lds_kib: int, min_llvm: int = 20) -> Target:
+    """A workgroup spreads over four SIMD units, each with `simd_registers` for every lane."""
+    return Target(
+        name=name,
+        family="amd",
+        triple="amdgcn-amd-amdhsa",
+        llvm_cpu=name,
+        # With the mixed-precision FMA, LLVM merges a product with its conversion in some kernels and not in others.
+        llvm_features=f"+wavefrontsize{wave_size},-fma-mix-insts",
+        vector_bytes=16,
+        wave_size=wave_size,
+        max_threads=1024,
+        lane_registers=256,
+        workgroup_registers=4 * wave_size * simd_registers,
+        shared_bytes=lds_kib << 10,
+        min_llvm=min_llvm,
+    )
+
+
+AMD_TARGETS: dict[str, Target] = {
+    target.name: target
+    for target in (
+        _amd("gfx950", wave_size=64, simd_registers=512, lds_kib=160),
+        _amd("gfx942", wave_size=64, simd_registers=512, lds_kib=64),
+        _amd("gfx90a", wave_size=64, simd_registers=512, lds_kib=64),
+        _amd("gfx1151", wave_size=32, simd_registers=1536, lds_kib=64),
+        _amd("gfx1201", wave_size=32, simd_registers=1536, lds_kib=64),
+        _amd("gfx1250", wave_size=32, simd_registers=1024, lds_kib=320, min_llvm=22),
+        _amd("gfx11-generic", wave_size=32, simd_registers=1024, lds_kib=64),
+        _amd("gfx12-generic", wave_size=32, simd_registers=1024, lds_kib=64),
+    )
+}
+_GENERIC_MEMBERS = {
+    "gfx11-generic": ("gfx1100", "gfx1101", "gfx1102", "gfx1103", "gfx1150", "gfx1152", "gfx1153"),
+    "gfx12-generic": ("gfx1200",),
+}
+
+GPU_TARGETS = NVIDIA_TARGETS | AMD_TARGETS
 
 
 def nvidia_target(major: int, minor: int) -> Target:
     """The target for a compute capability, including ones newer than the table."""
     if major < 8:
         raise ValueError(f"this GPU has compute capability {major}.{minor}; deltawave needs 8.0 (sm_80) or later")
-    return replace(_HOPPER if major >= 9 else _AMPERE, name=f"sm_{major}{minor}")
+    name = f"sm_{major}{minor}"
+    return NVIDIA_TARGETS.get(name) or replace(_HOPPER if major >= 9 else _AMPERE, name=name)
+
+
+def amd_target(target_id: str) -> Target:
+    """The target for a device such as `gfx942:sramecc+:xnack-`. Code is built to load under any such settings."""
+    chip = target_id.partition(":")[0]
+    name = next((generic for generic, members in _GENERIC_MEMBERS.items() if chip in members), chip)
+    if name not in AMD_TARGETS:
+        raise ValueError(f"this GPU is {chip or 'unnamed'}; deltawave needs one of {', '.join(AMD_TARGETS)}")
+    return AMD_TARGETS[name]
 
 
 def cpu_target(triple: str, llvm_cpu: str, features: dict[str, bool]) -> Target:

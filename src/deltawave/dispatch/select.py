@@ -42,6 +42,8 @@ def _from_table(request: Request, target: Target, table: Table) -> tuple[Choice,
     reason = (
         f"the {table.origin} table for {table.target}" if table.origin == "shipped" else f"the table {table.origin}"
     )
+    if credit := table.credit(Case.of(request)):
+        reason += f" ({credit})"
     if table.target != target.name:
         reason = f"borrowed from {reason}; not measured on {target.name}"
     if objection := next(filter(None, (_objection(request, target, band.config.tile) for band in bands)), None):

@@ -6,19 +6,20 @@ import functools
 import json
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from deltawave.compiler.targets import Target
+from deltawave.compiler.targets import AMD_TARGETS, Target
 from deltawave.dispatch.ids import format_id, parse_id
 from deltawave.kernels.config import Config
+from deltawave.kernels.knobs import KNOBS
 from deltawave.kernels.request import Kind, Request
 
 FORMAT = 1
 SHIPPED = Path(__file__).with_name("tables")
 _MAX_BYTES = 1 << 20
-_LENDERS = {"nvidia": "sm_90"}
+_LENDERS = {"nvidia": "sm_90", "amd": "gfx950"}
 
 
 class Case(NamedTuple):
@@ -56,6 +57,11 @@ class Table:
     document: Mapping[str, Any] = field(default_factory=dict)
     """The file as it was read, with any fields that its owner added."""
 
+    def credit(self, case: Case) -> str | None:
+        """Whose measurement a case's rows are, if not one of `deltawave tune`."""
+        note = self.measured.get(str(case))
+        return note.get("source") if isinstance(note, dict) else None
+
     def to_json(self, earlier: Table | None = None) -> str:
         """The file's text. All of an `earlier` table is kept, but for the cases that this one has."""
         kept = earlier.document if earlier else {}
@@ -81,7 +87,21 @@ def table_for(target: Target, case: Case) -> Table:
     own = SHIPPED / f"{target.name}.json"
     if own.exists() and case in _read_once(own).rows:
         return _read_once(own)
-    return _read_once(SHIPPED / f"{_LENDERS[target.family]}.json")
+    lent = _read_once(SHIPPED / f"{_LENDERS[target.family]}.json")
+    return _for_another_amd_target(lent, target) if target.family == "amd" else lent
+
+
+@functools.cache
+def _for_another_amd_target(table: Table, target: Target) -> Table:
+    """Narrower waves come in greater number, so that a lane's load stays. A cap on registers fits only one chip."""
+    factor = AMD_TARGETS[table.target].wave_size // target.wave_size
+
+    def adapted(config: Config) -> Config:
+        knobs = {name: value for name, value in config.settings if not KNOBS[name].is_occupancy}
+        return Config.of(config.tile._replace(waves=config.tile.waves * factor), knobs)
+
+    rows = {case: tuple(Band(limit, adapted(config)) for limit, config in bands) for case, bands in table.rows.items()}
+    return replace(table, rows=rows)
 
 
 def read_table(path: Path) -> Table:

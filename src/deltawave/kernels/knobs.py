@@ -91,6 +91,21 @@ KNOBS = {
             ),
             is_occupancy=True,
         ),
+        Knob(
+            "dpp_reduce",
+            _FLAG,
+            "lanes 4 and 8 apart meet through DPP mirrors, inside the addition, instead of through ds_swizzle",
+            "an AMD target, WTK of 8 or more, and a state without DV contiguous",
+            lambda spec: spec.target.family == "amd" and spec.tile.row_lanes >= 8 and spec.request.layout != "dv",
+        ),
+        Knob(
+            "waves_per_eu",
+            (0, 8, 7, 6, 5, 4, 3, 2),
+            "cap a lane's registers, so that this many waves fit on a SIMD unit",
+            "an AMD target, and more waves than the workgroup itself puts on each of its four SIMD units",
+            lambda spec: spec.target.family == "amd" and 4 * int(spec.config.knobs["waves_per_eu"]) > spec.tile.waves,
+            is_occupancy=True,
+        ),
     )
 }
 

@@ -56,10 +56,16 @@ class Lanes:
         return [_run(turn + offset, 1, count, offset + threads) for offset in range(0, count, threads)]
 
     def sum_along_row(self, x: Value) -> Value:
-        return lane_sum(x, self._along_row)
+        return self._sum(x, self._along_row)
 
     def sum_over_wave_rows(self, x: Value) -> Value:
-        return lane_sum(x, self._down_column)
+        return self._sum(x, self._down_column)
+
+    def sum_over_wave(self, x: Value) -> Value:
+        return self._sum(x, distances(self.spec.target.wave_size))
+
+    def _sum(self, x: Value, apart: list[int]) -> Value:
+        return lane_sum(x, apart, mirrors=self.spec.config.has("dpp_reduce"))
 
 
 def gather(runs: list[Run], read: Callable[[Index, int, Mask], Value]) -> Value:

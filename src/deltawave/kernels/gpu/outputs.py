@@ -6,7 +6,6 @@ import functools
 
 from deltawave.compiler.control import barrier, when
 from deltawave.compiler.ir import F32
-from deltawave.compiler.lanes import distances, lane_sum
 from deltawave.compiler.maths import dot, fma
 from deltawave.compiler.tensor import Tensor
 from deltawave.compiler.values import Mask, Value, constant, select
@@ -81,7 +80,7 @@ class NormedInSharedMemory(Outputs):
                     mask=first + wave <= self.size or lanes.lane < self.size - first
                 )
                 squares = fma(o, o, squares)
-            scale = inverse_rms(lane_sum(squares, distances(wave)), self.size)
+            scale = inverse_rms(lanes.sum_over_wave(squares), self.size)
             for channel, gain in zip(self.channels, self.gains, strict=True):
                 o = self.shared[channel.start].load(mask=channel.mask)
                 self.head["out"][channel.start].store(self.row.result(o * scale * gain), mask=channel.mask)

@@ -1,0 +1,212 @@
+"""AMD: lowering to LLVM's AMDGPU back end, through intrinsics that the instruction table allows."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+
+from llvmlite import ir as ll
+
+from deltawave.compiler.ir import BF16, PURE, Access, DType, Op
+from deltawave.compiler.isa import table
+from deltawave.compiler.isa.intrinsics import PREFIX
+from deltawave.compiler.lowering import (
+    FLOAT,
+    INT1,
+    INT16,
+    INT32,
+    VOID,
+    LLType,
+    LLValue,
+    Lowering,
+    is_always,
+    llvm_type,
+    vector_of,
+    width_of,
+)
+
+_GLOBAL, _LDS, _PRIVATE = 1, 3, 5
+_CODE_OBJECT_VERSION = 600  # The first with generic targets. ROCm has loaded it since 6.3.
+_IMMEDIATE_REACH = 4096
+"""The bytes that the offset in a global access spans, on every target."""
+
+
+class _BFloat(ll.Type):  # type: ignore[misc]
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+class _PrivateSlot(ll.AllocaInstr):  # type: ignore[misc]
+    def descr(self, text: list[str]) -> None:
+        text.append(f"alloca {self.allocated_type}, addrspace({_PRIVATE})")
+
+
+BFLOAT = _BFloat()
+
+
+class AmdgpuLowering(Lowering):
+    def define_entry(self) -> None:
+        kernel, target = self.kernel, self.kernel.target
+        table.require_target(target)
+        lds_bytes = sum(-(-buffer.length * buffer.dtype.size // 16) * 16 for buffer in kernel.shared)
+        if lds_bytes > target.shared_bytes:
+            raise ValueError(f"{kernel.name} needs {lds_bytes} bytes of LDS; {target.name} has {target.shared_bytes}")
+        parameters = [ll.PointerType(addrspace=_GLOBAL)] * len(kernel.buffers)
+        parameters += [llvm_type(dtype) for _, dtype in kernel.scalars]
+        function = ll.Function(self.module, ll.FunctionType(VOID, parameters), kernel.name)
+        function.calling_convention = "amdgpu_kernel"
+        set.update(function.attributes, self._attributes())  # llvmlite's own `add` knows no target's attributes.
+        self.module.add_named_metadata(
+            "llvm.module.flags", [INT32(1), "amdhsa_code_object_version", INT32(_CODE_OBJECT_VERSION)]
+        )
+        names = [buffer.name for buffer in kernel.buffers] + [name for name, _ in kernel.scalars]
+        for argument, name in zip(function.args, names, strict=True):
+            argument.name = name  # It goes into the code object's metadata.
+        arguments = iter(function.args)
+        self.bases = {buffer: next(arguments) for buffer in kernel.buffers}
+        self.scalars = {name: next(arguments) for name, _ in kernel.scalars}
+        for buffer in kernel.shared:
+            array = ll.ArrayType(llvm_type(buffer.dtype), buffer.length)
+            self.bases[buffer] = self._variable(f"shared_{buffer.name}", array(ll.Undefined), _LDS)
+        self._zeros = self._variable("zeros", ll.ArrayType(INT32, _IMMEDIATE_REACH // 4)(None), _GLOBAL)
+        self._zeros.global_constant = True
+        self.builder = ll.IRBuilder(function.append_basic_block("entry"))
+        self.lower_body(kernel.body)
+        self.builder.ret_void()
+
+    def _attributes(self) -> list[str]:
+        kernel = self.kernel
+        attributes = [f'"amdgpu-flat-work-group-size"="{kernel.threads},{kernel.threads}"', "nounwind"]
+        return attributes + [f'"amdgpu-waves-per-eu"="{kernel.min_waves}"'] * bool(kernel.min_waves)
+
+    def _variable(self, name: str, initial: LLValue, space: int) -> LLValue:
+        variable = ll.GlobalVariable(self.module, initial.type, name, addrspace=space)
+        variable.linkage, variable.align, variable.initializer = "internal", 16, initial
+        variable.type = ll.PointerType(addrspace=space)
+        return variable
+
+    def call(self, name: str, result: LLType, *args: LLValue) -> LLValue:
+        if name.startswith(PREFIX):
+            table.require(name.removeprefix(PREFIX), self.kernel.target)
+        return super().call(name, result, *args)
+
+    def intrinsic(self, name: str, result: LLType, *args: LLValue) -> LLValue:
+        """Call a row of `isa.intrinsics`."""
+        return self.call(PREFIX + name, result, *args)
+
+    def local(self, element: LLType) -> LLValue:
+        with self.builder.goto_entry_block():
+            slot = _PrivateSlot(self.builder.block, element, None, "")
+            self.builder._insert(slot)
+        slot.type = ll.PointerType(addrspace=_PRIVATE)
+        return slot
+
+    def alignment(self, access: Access) -> int:
+        return access.size
+
+    def widen(self, halves: LLValue, dtype: DType) -> LLValue:
+        builder, width = self.builder, width_of(halves)
+        if dtype is not BF16:
+            return builder.fpext(builder.bitcast(halves, vector_of(ll.HalfType(), width)), vector_of(FLOAT, width))
+        return builder.fpext(builder.bitcast(halves, vector_of(BFLOAT, width)), vector_of(FLOAT, width))
+
+    def narrow(self, floats: LLValue, dtype: DType, quiet_nans: bool) -> LLValue:
+        """LLVM rounds to bf16 with `v_cvt_pk_bf16_f32` where there is one, and in integers elsewhere."""
+        builder, width = self.builder, width_of(floats)
+        halves = builder.fptrunc(floats, vector_of(BFLOAT if dtype is BF16 else ll.HalfType(), width))
+        return builder.bitcast(halves, vector_of(INT16, width))
+
+    def lower_thread_id(self, op: Op) -> LLValue:
+        return self.intrinsic("workitem.id.x", INT32)
+
+    def lower_group_id(self, op: Op) -> LLValue:
+        return self.intrinsic("workgroup.id.x", INT32)
+
+    def lower_fma(self, op: Op, *args: LLValue) -> LLValue:
+        return self.float_intrinsic("fma", *args)
+
+    def _lower_approximation(self, op: Op, x: LLValue) -> LLValue:
+        name = {"exp2": "exp2.f32", "rcp": "rcp.f32", "rsqrt": "rsq.f32"}[op.code]
+        return self._each(lambda element: self.intrinsic(name, FLOAT, element), x)
+
+    lower_exp2 = lower_rcp = lower_rsqrt = _lower_approximation
+
+    def lower_exchange(self, op: Op, x: LLValue) -> LLValue:
+        builder, control = self.builder, INT32(op.attr.control)
+
+        def exchange(word: LLValue) -> LLValue:
+            if op.attr.instruction == "dpp":
+                every_row = every_bank = INT32(15)
+                unused = INT32(ll.Undefined)
+                return self.intrinsic("update.dpp.i32", INT32, unused, word, control, every_row, every_bank, INT1(1))
+            if op.attr.instruction == "ds_swizzle":
+                return self.intrinsic("ds.swizzle", INT32, word, control)
+            lane = builder.urem(self.lower_thread_id(op), INT32(self.kernel.target.wave_size))
+            return self.intrinsic("ds.bpermute", INT32, builder.xor(builder.shl(lane, INT32(2)), control), word)
+
+        return self._each(lambda one: builder.bitcast(exchange(builder.bitcast(one, INT32)), one.type), x)
+
+    def lower_add(self, op: Op, x: LLValue, y: LLValue) -> LLValue:
+        """DPP is an operand of the addition that follows it, but only of one that is not packed."""
+        if op.args[1].code == "exchange" and op.args[1].attr.instruction == "dpp":
+            return self._each(lambda *pair: self._lower_arithmetic(op, *pair), x, y)
+        return self._lower_arithmetic(op, x, y)
+
+    def lower_barrier(self, op: Op) -> None:
+        # The instruction orders no memory. LLVM turns the fences into the waits that each target needs.
+        self.builder.fence("release", "workgroup")
+        self.intrinsic("s.barrier", VOID)
+        self.builder.fence("acquire", "workgroup")
+
+    def lower_schedule_fence(self, op: Op) -> None:
+        self.intrinsic("sched.barrier", VOID, INT32(0))
+
+    def lower_prefetch(self, op: Op, offset: LLValue, mask: LLValue) -> None:
+        """CDNA has no such instruction."""
+
+    def lower_load(self, op: Op, offset: LLValue, mask: LLValue) -> LLValue:
+        """A masked lane is sent to a block of zeros. A branch would cost a wait, and cut the run of loads in two."""
+        builder, access, result = self.builder, op.attr, llvm_type(op.dtype, op.width)
+        if access.buffer.space == "shared":
+            address = builder.select(mask, self.address(access, offset), self.bases[access.buffer])
+            return builder.select(mask, builder.load(address, typ=result, align=access.size), result(None))
+        # The loads within one immediate's reach share the choice of address.
+        near = access.displacement % (_IMMEDIATE_REACH // access.buffer.dtype.size)
+        near -= near % access.width
+        base = self.address(replace(access, displacement=access.displacement - near), offset)
+        address = builder.gep(builder.select(mask, base, self._zeros), [INT32(near)], source_etype=llvm_type(op.dtype))
+        return self._hinted(builder.load(address, typ=result, align=access.size), access)
+
+    def lower_body(self, ops: Sequence[Op]) -> None:
+        """Stores under one mask share a branch, as long as only arithmetic lies between them."""
+        waiting: list[Op] = []
+        for op in ops:
+            joins = op.code == "store" and (not waiting or op.args[1] is waiting[0].args[1])
+            if not joins and op.code not in PURE:
+                self._lower_stores(waiting)
+                waiting = []
+            if op.code == "store":
+                waiting.append(op)
+            else:
+                super().lower_body([op])
+        self._lower_stores(waiting)
+
+    def _lower_stores(self, stores: Sequence[Op]) -> None:
+        if not stores:
+            return
+        mask = stores[0].args[1]
+        with nullcontext() if is_always(mask) else self.builder.if_then(self.values[mask]):
+            for store in stores:
+                offset, _, value = (self.values[arg] for arg in store.args)
+                address = self.address(store.attr, offset)
+                self._hinted(self.builder.store(value, address, align=store.attr.size), store.attr)
+
+    def _hinted(self, instruction: LLValue, access: Access) -> LLValue:
+        if access.hint == "streaming":
+            instruction.set_metadata("nontemporal", self.module.add_metadata([INT32(1)]))
+        return instruction
+
+    def _each(self, function: Callable[..., LLValue], *vectors: LLValue) -> LLValue:
+        positions = range(width_of(vectors[0]))
+        return self.concat([function(*(self.take(vector, [i]) for vector in vectors)) for i in positions])

@@ -1,0 +1,1 @@
+"""Which AMD target has which instruction: the intrinsics that may be emitted, their probes, and the stored answers."""

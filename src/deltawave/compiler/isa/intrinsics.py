@@ -1,0 +1,44 @@
+"""Every AMDGPU intrinsic that the compiler may emit. After adding a row, run `deltawave isa --regenerate`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+PREFIX = "llvm.amdgcn."
+
+
+@dataclass(frozen=True)
+class Intrinsic:
+    name: str
+    """LLVM's, less `PREFIX`."""
+    result: str
+    operands: tuple[str, ...]
+    """LLVM types. One that is followed by a value is an immediate, and the probe uses that value."""
+    operation: str
+    instruction: str
+    instead: str = "compile for one of those targets"
+
+
+_SWIZZLE_INSTEAD = "pin a tile with WTK of at most 16 and dpp_reduce, without norm"
+
+INTRINSICS = {
+    row.name: row
+    for row in (
+        Intrinsic("workitem.id.x", "i32", (), "thread_id", "the launch's register v0"),
+        Intrinsic("workgroup.id.x", "i32", (), "group_id", "the launch's workgroup register"),
+        Intrinsic("exp2.f32", "float", ("float",), "exp2", "v_exp_f32"),
+        Intrinsic("rcp.f32", "float", ("float",), "reciprocal", "v_rcp_f32"),
+        Intrinsic("rsq.f32", "float", ("float",), "rsqrt", "v_rsq_f32"),
+        Intrinsic(
+            "update.dpp.i32",
+            "i32",
+            ("i32", "i32", "i32 320", "i32 15", "i32 15", "i1 true"),
+            "lane_sum",
+            "v_mov_b32_dpp",
+        ),
+        Intrinsic("ds.swizzle", "i32", ("i32", "i32 4127"), "lane_sum", "ds_swizzle_b32", _SWIZZLE_INSTEAD),
+        Intrinsic("ds.bpermute", "i32", ("i32", "i32"), "lane_sum", "ds_bpermute_b32", "run the norm apart"),
+        Intrinsic("s.barrier", "void", (), "barrier", "s_barrier", "run the conv and the norm apart"),
+        Intrinsic("sched.barrier", "void", ("i32 0",), "schedule_fence", "a fence for LLVM's scheduler"),
+    )
+}

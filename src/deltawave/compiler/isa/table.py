@@ -1,0 +1,89 @@
+"""The stored instruction tables, one for each major version of LLVM, and the refusal of what they do not allow."""
+
+from __future__ import annotations
+
+import functools
+import json
+from pathlib import Path
+from typing import Literal, NamedTuple, TypeAlias
+
+from llvmlite.binding import llvm_version_info
+
+from deltawave.compiler.isa.intrinsics import INTRINSICS
+from deltawave.compiler.targets import Target
+
+FORMAT = 1
+LLVM_MAJOR: int = llvm_version_info[0]
+TABLES = Path(__file__).with_name("tables")
+
+
+class Finding(NamedTuple):
+    status: Literal["ok", "absent", "probe_error"]
+    evidence: str = ""
+
+
+Findings: TypeAlias = dict[str, dict[str, Finding]]
+"""By intrinsic, then by target."""
+
+
+class Unsupported(ValueError):
+    """LLVM would abort on this, or emit an instruction that the target lacks."""
+
+
+def require_target(target: Target) -> None:
+    if target.min_llvm > LLVM_MAJOR:
+        raise Unsupported(
+            f"{target.name} needs LLVM {target.min_llvm}, and this llvmlite has LLVM {LLVM_MAJOR}; install llvmlite 0.50"
+        )
+
+
+def require(name: str, target: Target) -> None:
+    """Only an intrinsic that was probed on this target, with this LLVM, and found there, may be emitted."""
+    findings = stored().get(name, {})
+    if name not in INTRINSICS or target.llvm_cpu not in findings:
+        raise Unsupported(f"{name} was never probed on {target.llvm_cpu}; list it and run `deltawave isa --regenerate`")
+    if findings[target.llvm_cpu].status != "ok":
+        row, having = INTRINSICS[name], [other for other, finding in findings.items() if finding.status == "ok"]
+        raise Unsupported(
+            f"{row.operation} needs {row.instruction}, which {target.name} lacks; "
+            f"it is on {', '.join(having) or 'no target'}; instead, {row.instead}"
+        )
+
+
+def path() -> Path:
+    return TABLES / f"llvm{LLVM_MAJOR}.json"
+
+
+def stored() -> Findings:
+    return _read(path())
+
+
+def store(findings: Findings) -> None:
+    path().write_text(json.dumps(to_document(findings), indent=2) + "\n", "utf-8")
+    _read.cache_clear()
+
+
+def to_document(findings: Findings) -> dict[str, object]:
+    """A finding is its status, followed by the evidence if there is any."""
+    intrinsics = {
+        name: {target: ": ".join(filter(None, finding)) for target, finding in by_target.items()}
+        for name, by_target in findings.items()
+    }
+    return {"format": FORMAT, "llvm": LLVM_MAJOR, "intrinsics": intrinsics}
+
+
+@functools.cache
+def _read(file: Path) -> Findings:
+    try:
+        document = json.loads(file.read_bytes())
+        if document["format"] != FORMAT:
+            raise ValueError(f"its format is {document['format']}, and this release reads format {FORMAT}")
+        return {
+            name: {target: Finding(*text.split(": ", 1)) for target, text in by_target.items()}
+            for name, by_target in document["intrinsics"].items()
+        }
+    except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise Unsupported(
+            f"cannot read the instruction table {file}: {cause}; run `deltawave isa --regenerate`"
+        ) from None
