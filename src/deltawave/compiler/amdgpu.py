@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from dataclasses import replace
 
 from llvmlite import ir as ll
 
-from deltawave.compiler.ir import BF16, PURE, Access, DType, Op
+from deltawave.compiler.ir import BF16, I64, Access, DType, Op, walk
 from deltawave.compiler.isa import table
 from deltawave.compiler.isa.intrinsics import PREFIX
 from deltawave.compiler.lowering import (
@@ -20,7 +19,6 @@ from deltawave.compiler.lowering import (
     LLType,
     LLValue,
     Lowering,
-    is_always,
     llvm_type,
     vector_of,
     width_of,
@@ -69,8 +67,9 @@ class AmdgpuLowering(Lowering):
         for buffer in kernel.shared:
             array = ll.ArrayType(llvm_type(buffer.dtype), buffer.length)
             self.bases[buffer] = self._variable(f"shared_{buffer.name}", array(ll.Undefined), _LDS)
-        self._zeros = self._variable("zeros", ll.ArrayType(INT32, _IMMEDIATE_REACH // 4)(None), _GLOBAL)
-        self._zeros.global_constant = True
+        block = ll.ArrayType(INT32, _IMMEDIATE_REACH // 4)(None)
+        self._zeros, self._sink = (self._variable(name, block, _GLOBAL) for name in ("zeros", "sink"))
+        self._zeros.global_constant, self._varying = True, _varying(kernel.body)
         self.builder = ll.IRBuilder(function.append_basic_block("entry"))
         self.lower_body(kernel.body)
         self.builder.ret_void()
@@ -114,8 +113,16 @@ class AmdgpuLowering(Lowering):
     def narrow(self, floats: LLValue, dtype: DType, quiet_nans: bool) -> LLValue:
         """LLVM rounds to bf16 with `v_cvt_pk_bf16_f32` where there is one, and in integers elsewhere."""
         builder, width = self.builder, width_of(floats)
+        if dtype is not BF16:  # Or v_fma_mixlo_f16 would skip the rounding to f32, in some kernels and not in others.
+            floats = self._each(self._opaque, floats)
         halves = builder.fptrunc(floats, vector_of(BFLOAT if dtype is BF16 else ll.HalfType(), width))
         return builder.bitcast(halves, vector_of(INT16, width))
+
+    def lower_convert(self, op: Op, x: LLValue) -> LLValue:
+        if op.dtype is I64 and op.args[0].code == "load":
+            # Merged with its load, the extension of an index would wait for it ahead of all the other loads.
+            x = self.builder.bitcast(self._opaque(self.builder.bitcast(x, vector_of(FLOAT, op.width))), x.type)
+        return super().lower_convert(op, x)
 
     def lower_thread_id(self, op: Op) -> LLValue:
         return self.intrinsic("workitem.id.x", INT32)
@@ -165,42 +172,37 @@ class AmdgpuLowering(Lowering):
     def lower_prefetch(self, op: Op, offset: LLValue, mask: LLValue) -> None:
         """CDNA has no such instruction."""
 
+    # LLVM has no predicated access, and around a branch it loses count of those in flight and waits for too many.
+    # So a mask chooses the address instead: loads go to a block of zeros, and stores to a block that nothing reads.
+
     def lower_load(self, op: Op, offset: LLValue, mask: LLValue) -> LLValue:
-        """A masked lane is sent to a block of zeros. A branch would cost a wait, and cut the run of loads in two."""
         builder, access, result = self.builder, op.attr, llvm_type(op.dtype, op.width)
         if access.buffer.space == "shared":
             address = builder.select(mask, self.address(access, offset), self.bases[access.buffer])
             return builder.select(mask, builder.load(address, typ=result, align=access.size), result(None))
-        # The loads within one immediate's reach share the choice of address.
-        near = access.displacement % (_IMMEDIATE_REACH // access.buffer.dtype.size)
-        near -= near % access.width
-        base = self.address(replace(access, displacement=access.displacement - near), offset)
-        address = builder.gep(builder.select(mask, base, self._zeros), [INT32(near)], source_etype=llvm_type(op.dtype))
+        address = self._address_or(self._zeros, access, offset, mask)
         return self._hinted(builder.load(address, typ=result, align=access.size), access)
 
-    def lower_body(self, ops: Sequence[Op]) -> None:
-        """Stores under one mask share a branch, as long as only arithmetic lies between them."""
-        waiting: list[Op] = []
-        for op in ops:
-            joins = op.code == "store" and (not waiting or op.args[1] is waiting[0].args[1])
-            if not joins and op.code not in PURE:
-                self._lower_stores(waiting)
-                waiting = []
-            if op.code == "store":
-                waiting.append(op)
-            else:
-                super().lower_body([op])
-        self._lower_stores(waiting)
-
-    def _lower_stores(self, stores: Sequence[Op]) -> None:
-        if not stores:
+    def lower_store(self, op: Op, offset: LLValue, mask: LLValue, value: LLValue) -> None:
+        """A mask that picks lanes does get a branch, as most of them would be storing in vain."""
+        access = op.attr
+        if access.buffer.space == "global" and op.args[1] not in self._varying:
+            address = self._address_or(self._sink, access, offset, mask)
+            self._hinted(self.builder.store(value, address, align=access.size), access)
             return
-        mask = stores[0].args[1]
-        with nullcontext() if is_always(mask) else self.builder.if_then(self.values[mask]):
-            for store in stores:
-                offset, _, value = (self.values[arg] for arg in store.args)
-                address = self.address(store.attr, offset)
-                self._hinted(self.builder.store(value, address, align=store.attr.size), store.attr)
+        with self.builder.if_then(mask):
+            self._hinted(self.builder.store(value, self.address(access, offset), align=access.size), access)
+
+    def _address_or(self, block: LLValue, access: Access, offset: LLValue, mask: LLValue) -> LLValue:
+        """The accesses within one immediate's reach share the choice."""
+        near = access.displacement % (_IMMEDIATE_REACH // access.buffer.dtype.size) // access.width * access.width
+        base = self.address(replace(access, displacement=access.displacement - near), offset)
+        chosen = self.builder.select(mask, base, block)
+        return self.builder.gep(chosen, [INT32(near)], source_etype=llvm_type(access.buffer.dtype))
+
+    def _opaque(self, x: LLValue) -> LLValue:
+        """The same f32, which LLVM will not merge with the operation that made it."""
+        return self.float_intrinsic("arithmetic.fence", x)
 
     def _hinted(self, instruction: LLValue, access: Access) -> LLValue:
         if access.hint == "streaming":
@@ -210,3 +212,12 @@ class AmdgpuLowering(Lowering):
     def _each(self, function: Callable[..., LLValue], *vectors: LLValue) -> LLValue:
         positions = range(width_of(vectors[0]))
         return self.concat([function(*(self.take(vector, [i]) for vector in vectors)) for i in positions])
+
+
+def _varying(ops: Sequence[Op]) -> set[Op]:
+    """The values that may differ between a workgroup's threads."""
+    found: set[Op] = set()
+    for op in walk(ops):
+        if op.code in ("thread_id", "get") or not found.isdisjoint(op.args):
+            found.add(op)
+    return found

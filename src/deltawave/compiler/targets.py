@@ -66,8 +66,7 @@ def _amd(name: str, wave_size: int, simd_registers: int, lds_kib: int, min_llvm:
         family="amd",
         triple="amdgcn-amd-amdhsa",
         llvm_cpu=name,
-        # With the mixed-precision FMA, LLVM merges a product with its conversion in some kernels and not in others.
-        llvm_features=f"+wavefrontsize{wave_size},-fma-mix-insts",
+        llvm_features="",
         vector_bytes=16,
         wave_size=wave_size,
         max_threads=1024,

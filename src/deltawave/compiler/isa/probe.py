@@ -57,6 +57,8 @@ def probe(intrinsic: Intrinsic, target: Target) -> Finding:
         return Finding("probe_error", _gist(child.stderr) or f"LLVM ended with status {child.returncode}")
     if PREFIX in child.stdout:  # A name that LLVM does not know compiles, as a call to a function.
         return Finding("probe_error", f"LLVM {LLVM_MAJOR} has no such intrinsic")
+    if ".amdhsa_kernel probe" not in child.stdout:  # LLVM drops a function whose features the target lacks.
+        return Finding("probe_error", "LLVM emitted no kernel")
     try:
         code_object.assemble(child.stdout.encode(), target)
     except code_object.ToolFailed as failure:

@@ -32,9 +32,8 @@ class Unsupported(ValueError):
 
 def require_target(target: Target) -> None:
     if target.min_llvm > LLVM_MAJOR:
-        raise Unsupported(
-            f"{target.name} needs LLVM {target.min_llvm}, and this llvmlite has LLVM {LLVM_MAJOR}; install llvmlite 0.50"
-        )
+        needs = f"{target.name} needs LLVM {target.min_llvm} or later"
+        raise Unsupported(f"{needs}, and this llvmlite has LLVM {LLVM_MAJOR}; install llvmlite 0.50")
 
 
 def require(name: str, target: Target) -> None:
