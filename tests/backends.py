@@ -8,6 +8,7 @@ import torch
 from deltawave.compiler.targets import GPU_TARGETS
 from deltawave.runtime.cpu import CpuRuntime
 from deltawave.runtime.cuda import CudaRuntime
+from deltawave.runtime.hip import HipRuntime
 from deltawave.runtime.simulator import SimulatorRuntime
 
 HOPPER = GPU_TARGETS["sm_90"]
@@ -17,7 +18,7 @@ BACKENDS = {
     "cpu": CpuRuntime,
     "wave32": lambda: SimulatorRuntime(HOPPER),
     "wave64": lambda: SimulatorRuntime(WAVE64),
-    "cuda": lambda: CudaRuntime(0) if torch.cuda.is_available() else pytest.skip("no NVIDIA GPU"),
+    "cuda": lambda: _first_gpu() if torch.cuda.is_available() else pytest.skip("no GPU"),
 }
 
 
@@ -32,4 +33,8 @@ def fresh(runtime):
     """The same back end as a user's process starts with: nothing loaded, and compiling ahead."""
     if isinstance(runtime, SimulatorRuntime):
         return SimulatorRuntime(runtime.target)
-    return CudaRuntime(0) if runtime.target.is_gpu else CpuRuntime()
+    return _first_gpu() if runtime.target.is_gpu else CpuRuntime()
+
+
+def _first_gpu():
+    return HipRuntime(0) if torch.version.hip else CudaRuntime(0)

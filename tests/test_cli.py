@@ -73,6 +73,12 @@ def test_the_cpu(output):
         ("tune -o table.json --shard 3/2", "--shard is '3/2'"),
         ("tune -o table.json --case gdn", "--case is 'gdn'"),
         ("tune -o table.json --device cpu", "tuning needs a GPU"),
+        ("compile", "Missing option"),
+        ("compile -o unmade --arch cpu", "needs a GPU target"),
+        ("compile -o unmade --arch gfx1030", "--arch is 'gfx1030'"),
+        ("compile -o unmade --activation silu", "without --norm"),
+        ("compile -o unmade --lower-bound 1", "at most 0"),
+        ("isa --check --regenerate", "give one"),
         ("polish", "No such command"),
     ],
 )

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 
 import typer
 
-from deltawave.cli import bench, configs, explain, tune
+from deltawave.cli import bench, compile, configs, explain, isa, tune
 
 app = typer.Typer(help="The gated delta rule on GPUs and CPUs.", add_completion=False, pretty_exceptions_enable=False)
-for command in (bench.bench, explain.explain, configs.configs, tune.tune):
+for command in (bench.bench, explain.explain, configs.configs, compile.compile, tune.tune, isa.isa):
     app.command()(command)
 
 

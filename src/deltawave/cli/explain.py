@@ -2,10 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Annotated
-
-import typer
-
 from deltawave.cli import options
 from deltawave.cli.options import GateKind, StateLayout, StateType
 from deltawave.cli.printing import config_entry, print_json
@@ -25,7 +21,7 @@ def explain(
     conv: options.Conv = False,
     norm: options.Norm = False,
     config: options.Pin = None,
-    batch: Annotated[int | None, typer.Option(min=1, help="The batch size. By default, a large one.")] = None,
+    batch: options.Batch = None,
     as_json: options.Json = False,
 ) -> None:
     """Show the configuration that a layer runs, and why. It needs no GPU."""
@@ -35,7 +31,7 @@ def explain(
         reason = "the CPU's schedule has neither tiles nor knobs"
         return print_json(config_entry(None) | {"reason": reason}) if as_json else print(f"{CPU_ID}: {reason}")
     choices = choose(request, target, config)
-    chosen = choices[-1] if batch is None else for_batch(choices, batch)
+    chosen = for_batch(choices, batch)
     if as_json:
         batches = [{"max_batch": choice.max_batch, "id": format_id(choice.spec.config)} for choice in choices]
         entry = config_entry(chosen.spec.config, chosen.dropped)

@@ -38,6 +38,7 @@ Layout = Annotated[StateLayout, typer.Option(help="The state's contiguous axis."
 Conv = Annotated[bool, typer.Option("--conv", help="Fuse the convolution.")]
 Norm = Annotated[bool, typer.Option("--norm", help="Fuse the gated norm.")]
 Pin = Annotated[str | None, typer.Option("--config", metavar="ID", help="Pin a configuration.")]
+Batch = Annotated[int | None, typer.Option(min=1, help="The batch size. By default, a large one.")]
 Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. By default, the best at hand.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 

@@ -54,8 +54,9 @@ def _from_table(request: Request, target: Target, table: Table) -> tuple[Choice,
     return choices if same_bits and target.family == "nvidia" else choices[-1:]
 
 
-def for_batch(choices: Sequence[Choice], batch: int) -> Choice:
-    return next(choice for choice in choices if choice.max_batch is None or batch <= choice.max_batch)
+def for_batch(choices: Sequence[Choice], batch: int | None) -> Choice:
+    """None stands for a large batch."""
+    return next(x for x in choices if x.max_batch is None or (batch is not None and batch <= x.max_batch))
 
 
 def check_cpu_pin(pin: str | None) -> None:

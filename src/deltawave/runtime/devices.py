@@ -12,6 +12,7 @@ import torch
 
 from deltawave.runtime.cpu import CpuRuntime
 from deltawave.runtime.cuda import CudaRuntime
+from deltawave.runtime.hip import HipRuntime
 from deltawave.runtime.interface import Runtime
 
 forced_runtime: ContextVar[Runtime | None] = ContextVar("forced_runtime", default=None)
@@ -28,9 +29,8 @@ def runtime_for(device: torch.device) -> Runtime:
 
 def open_device(name: str | None = None) -> Runtime:
     """The runtime of a device such as `cuda:1`, made PyTorch's current one. By default, the best at hand."""
-    has_nvidia_gpu = torch.version.hip is None and torch.cuda.is_available()
     try:
-        device = torch.device(name or ("cuda" if has_nvidia_gpu else "cpu"))
+        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
     except RuntimeError:
         raise ValueError(f"the device is {name!r}; it needs to be cpu, cuda or cuda:N") from None
     if device.type == "cuda":
@@ -55,11 +55,12 @@ def running_on(runtime: Runtime) -> Iterator[None]:
 def _own_runtime(device: torch.device) -> Runtime:
     if device.type == "cpu":
         return CpuRuntime()
-    if device.type == "cuda" and torch.version.hip is None:
-        runtime = CudaRuntime(device.index)
-        return runtime if _dependent_launch_wanted() else runtime.without_dependent_launch()
-    kind = "an AMD GPU" if device.type == "cuda" else str(device)
-    raise ValueError(f"the tensors are on {kind}; deltawave needs them on the CPU or an NVIDIA GPU")
+    if device.type != "cuda":
+        raise ValueError(f"the tensors are on {device}; deltawave needs them on the CPU or an NVIDIA or AMD GPU")
+    if torch.version.hip is not None:
+        return HipRuntime(device.index)
+    runtime = CudaRuntime(device.index)
+    return runtime if _dependent_launch_wanted() else runtime.without_dependent_launch()
 
 
 def _dependent_launch_wanted() -> bool:

@@ -16,7 +16,7 @@ from deltawave.compiler.codegen import LLVM_VERSION
 from deltawave.dispatch.ids import CPU_ID, format_id
 from deltawave.dispatch.select import choose, for_batch
 from deltawave.runtime.interface import Runtime
-from deltawave.tuning.peers import cpu, gpu
+from deltawave.tuning.peers import aiter, cpu, gpu
 from deltawave.tuning.peers.common import Unavailable
 from deltawave.tuning.shapes import Shape
 from deltawave.tuning.timing import host_time, race
@@ -73,7 +73,7 @@ def measure(runtime: Runtime, shape: Shape, *, rounds: int, config: str | None =
     except WrongResult as wrong:
         raise WrongResult(f"{shape}: {wrong}") from None
     arms[_FLOOR] = work.floor()
-    makers = (gpu if runtime.target.is_gpu else cpu).PEERS if peers else {}
+    makers = {"nvidia": gpu.PEERS, "amd": aiter.PEERS, "cpu": cpu.PEERS}[runtime.target.family] if peers else {}
     statuses = {name: _enter(runtime, work, arms, name, make) for name, make in makers.items()}
 
     us = race(runtime, work, arms, rounds)

@@ -15,8 +15,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 from deltawave.compiler import code_object
 from deltawave.compiler.isa.intrinsics import PREFIX, Intrinsic
-from deltawave.compiler.isa.table import LLVM_MAJOR, Finding, Findings
-from deltawave.compiler.targets import AMD_TARGETS, Target
+from deltawave.compiler.isa.table import LLVM_MAJOR, Finding, Findings, known_targets
+from deltawave.compiler.targets import Target
 
 _TIMEOUT = 120
 _NOT_SELECTED = re.compile(r"Cannot select(: intrinsic %[\w.]+)?")
@@ -37,9 +37,8 @@ print(machine.emit_assembly(module))
 
 def probe_all(intrinsics: Iterable[Intrinsic]) -> Findings:
     """On every target that this LLVM knows."""
-    targets = [target for target in AMD_TARGETS.values() if target.min_llvm <= LLVM_MAJOR]
     with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as threads:
-        jobs = {row.name: {x.name: threads.submit(probe, row, x) for x in targets} for row in intrinsics}
+        jobs = {row.name: {x.name: threads.submit(probe, row, x) for x in known_targets()} for row in intrinsics}
     return {name: {target: job.result() for target, job in by_target.items()} for name, by_target in jobs.items()}
 
 

@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple, TypeAlias
 from llvmlite.binding import llvm_version_info
 
 from deltawave.compiler.isa.intrinsics import INTRINSICS
-from deltawave.compiler.targets import Target
+from deltawave.compiler.targets import AMD_TARGETS, Target
 
 FORMAT = 1
 LLVM_MAJOR: int = llvm_version_info[0]
@@ -21,6 +21,9 @@ class Finding(NamedTuple):
     status: Literal["ok", "absent", "probe_error"]
     evidence: str = ""
 
+    def __str__(self) -> str:
+        return f"{self.status}: {self.evidence}" if self.evidence else self.status
+
 
 Findings: TypeAlias = dict[str, dict[str, Finding]]
 """By intrinsic, then by target."""
@@ -30,10 +33,16 @@ class Unsupported(ValueError):
     """LLVM would abort on this, or emit an instruction that the target lacks."""
 
 
+def known_targets() -> list[Target]:
+    return [target for target in AMD_TARGETS.values() if target.min_llvm <= LLVM_MAJOR]
+
+
 def require_target(target: Target) -> None:
     if target.min_llvm > LLVM_MAJOR:
         needs = f"{target.name} needs LLVM {target.min_llvm} or later"
         raise Unsupported(f"{needs}, and this llvmlite has LLVM {LLVM_MAJOR}; install llvmlite 0.50")
+    if not any(target.llvm_cpu in findings for findings in stored().values()):
+        raise Unsupported(f"{target.llvm_cpu} is not in the instruction table; run `deltawave isa --regenerate`")
 
 
 def require(name: str, target: Target) -> None:
@@ -63,11 +72,7 @@ def store(findings: Findings) -> None:
 
 
 def to_document(findings: Findings) -> dict[str, object]:
-    """A finding is its status, followed by the evidence if there is any."""
-    intrinsics = {
-        name: {target: ": ".join(filter(None, finding)) for target, finding in by_target.items()}
-        for name, by_target in findings.items()
-    }
+    intrinsics = {name: {target: str(x) for target, x in by_target.items()} for name, by_target in findings.items()}
     return {"format": FORMAT, "llvm": LLVM_MAJOR, "intrinsics": intrinsics}
 
 
