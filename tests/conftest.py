@@ -11,6 +11,10 @@ settings.register_profile("seeded", derandomize=True, deadline=None, suppress_he
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--refresh-hashes", action="store_true", help="Store the hashes of the shipped kernels' IR.")
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _own_environment(tmp_path_factory):
     """Nothing of the user's is read or written: not the compile cache, not a tuning table."""
@@ -36,5 +40,6 @@ backend = _backend_fixture(list(BACKENDS))
 gpu_backend = _backend_fixture([name for name in BACKENDS if name != "cpu"])
 hardware = _backend_fixture(["cpu", "cuda"])
 simulator = _backend_fixture(["wave32"])
+wave64 = _backend_fixture(["wave64"])
 cpu = _backend_fixture(["cpu"])
 cuda = _backend_fixture(["cuda"])

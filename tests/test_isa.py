@@ -21,6 +21,9 @@ from deltawave.compiler.tensor import Operand, Tensor
 from deltawave.compiler.trace import Trace
 
 SCALED_FP8 = Intrinsic("cvt.scalef32.pk.f32.fp8", "<2 x float>", ("i32", "float", "i1 false"), "upscale", "v_cvt")
+MFMA = Intrinsic(
+    "mfma.f32.16x16x32.f16", "<4 x float>", ("<8 x half>", "<8 x half>", "<4 x float>", *["i32 0"] * 3), "mma", "v_mfma"
+)
 RCP = INTRINSICS["rcp.f32"]
 
 
@@ -34,7 +37,8 @@ def test_the_stored_table_is_reproduced(capsys):
     [
         (SCALED_FP8, "gfx950", "ok", ""),
         (SCALED_FP8, "gfx942", "absent", "instruction not supported on this GPU"),  # LLVM alone accepts it.
-        (SCALED_FP8, "gfx1201", "absent", "Cannot select"),
+        (MFMA, "gfx950", "ok", ""),
+        (MFMA, "gfx942", "absent", "Cannot select"),
         (replace(RCP, name="no.such.thing"), "gfx950", "probe_error", "has no such intrinsic"),
         (replace(RCP, operands=("float", "float")), "gfx950", "probe_error", "llvm.amdgcn.rcp.f32"),
         (replace(RCP, result="real"), "gfx950", "probe_error", "parsing error"),

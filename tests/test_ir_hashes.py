@@ -1,0 +1,36 @@
+"""A tripwire: it says that shipped code has changed, and is never a reason to keep bad code.
+
+The IR is hashed before LLVM sees it, so every supported version of LLVM is held to the one file.
+"""
+
+import hashlib
+import json
+from pathlib import Path
+
+from test_defaults import REQUESTS
+
+from deltawave.compiler.codegen import llvm_ir
+from deltawave.compiler.ir import BF16
+from deltawave.compiler.targets import GPU_TARGETS
+from deltawave.dispatch.ids import format_id
+from deltawave.dispatch.select import choose
+from deltawave.dispatch.table import SHIPPED, Case
+from deltawave.export.recording import Layer, record_decode
+
+STORED = Path(__file__).with_name("data") / "ir-hashes.json"
+
+
+def shipped_hashes():
+    for target in (GPU_TARGETS[table.stem] for table in sorted(SHIPPED.glob("*.json"))):
+        for request in REQUESTS:
+            for config in (format_id(choice.spec.config) for choice in choose(request, target)):
+                steps = record_decode(Layer(request, BF16, "silu"), target, config).steps
+                text = "".join(llvm_ir(step.kernel) for step in steps)
+                yield f"{target.name} {Case.of(request)} {config}", hashlib.sha256(text.encode()).hexdigest()[:16]
+
+
+def test_the_shipped_kernels_are_as_they_were(request):
+    document = {"format": 1, "hashes": dict(shipped_hashes())}
+    if request.config.getoption("--refresh-hashes"):
+        STORED.write_text(json.dumps(document, indent=2) + "\n")
+    assert document == json.loads(STORED.read_text()), "if meant: scripts/test tests/test_ir_hashes.py --refresh-hashes"
