@@ -103,9 +103,8 @@ def test_the_other_targets_say_that_they_are_unmeasured():
 @pytest.mark.parametrize("target", known_targets(), ids=lambda target: target.name)
 def test_auto_links_assembles_and_does_not_spill(target, kind, mode, state):
     for kernel in kernels_of(request_of(kind, mode, state), target):
-        # Linking what the assembler made shows both at once. Other tests link what LLVM itself encodes.
-        code = code_object.link(code_object.assemble(assembly_of(kernel), target))
-        about = code_object.metadata(code)
+        about = code_object.metadata(compile_kernel(kernel))
+        assert code_object.metadata(code_object.assemble(assembly_of(kernel), target)) == about
         assert (about[".name"], about[".wavefront_size"]) == (kernel.name, target.wave_size)
         assert about[".kernarg_segment_size"] == kernel.arguments.size
         assert about[".private_segment_fixed_size"] == 0

@@ -165,6 +165,9 @@ class AmdgpuLowering(Lowering):
         self.builder.fence("release", "workgroup")
         self.intrinsic("s.barrier", VOID)
         self.builder.fence("acquire", "workgroup")
+        self.lower_schedule_fence(
+            op
+        )  # Or later arithmetic moves up, and holds the barrier for the loads that it reads.
 
     def lower_schedule_fence(self, op: Op) -> None:
         self.intrinsic("sched.barrier", VOID, INT32(0))

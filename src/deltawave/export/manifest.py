@@ -22,7 +22,8 @@ _POINTER_BYTES = 8
 def build(recording: Recording, about: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, bytes]]:
     """The manifest, with the fields of `about` in it, and the other files by name."""
     target = recording.steps[0].kernel.target
-    launches, files = [], {}
+    launches = []
+    files: dict[str, bytes] = {}
     for step in recording.steps:
         launch, own = _launch(step)
         launches.append(launch)
