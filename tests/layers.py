@@ -1,12 +1,13 @@
 """Random layers, and the one check of a call: its output, the slots it writes, and every other byte of its pools."""
 
 import copy
+import itertools
 from dataclasses import replace
 
 import torch
 
 import deltawave as dw
-from deltawave.tuning.accuracy import head_error, limit
+from deltawave.tuning.accuracy import head_error, limit, prefill_limit
 
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 
@@ -26,6 +27,7 @@ def make_call(
     bias=True,
     norm=None,
     seed=0,
+    slots=None,
 ):
     """The arguments of `decode`. The pool has 2B + 1 slots; reads and writes are disjoint, and one slot is neither."""
     generator = torch.Generator().manual_seed(seed)
@@ -33,7 +35,7 @@ def make_call(
     def random(dtype, *shape, scale=1.0, shift=0.0):
         return (shift + scale * torch.randn(shape, generator=generator)).to(dtype).to(backend.device)
 
-    (key_heads, value_heads), (key_dim, value_dim), leading, slots = heads, dims, (rows, *tokens), 2 * rows + 1
+    (key_heads, value_heads), (key_dim, value_dim), leading, slots = heads, dims, (rows, *tokens), slots or 2 * rows + 1
     decays = (value_heads, key_dim) if kind == "kda" else (value_heads,)
     order = torch.randperm(slots, generator=generator).int().to(backend.device)
     call = {
@@ -70,7 +72,18 @@ def with_taps(call, taps):
 
 
 def pools_of(call):
-    return {"state": call["state"]} | ({"taps": call["conv"].state} if call.get("conv") else {})
+    pools = {"state": call["state"], "taps": call["conv"].state if call.get("conv") else None}
+    if snapshots := call.get("snapshots"):
+        pools |= {"snapshot_state": snapshots.state, "snapshot_taps": snapshots.conv_state}
+    return {name: pool for name, pool in pools.items() if pool is not None}
+
+
+def with_pools(call, pools):
+    call = call | {"state": pools["state"]}
+    if "snapshot_state" in pools:
+        apart = {"state": pools["snapshot_state"], "conv_state": pools.get("snapshot_taps")}
+        call["snapshots"] = replace(call["snapshots"], **apart)
+    return with_taps(call, pools["taps"]) if "taps" in pools else call
 
 
 def by_column(tensor):
@@ -90,37 +103,50 @@ def same_bits(x, y):
     return x.dtype == y.dtype and torch.equal(x.view(as_integers), y.view(as_integers))
 
 
-def run_on_a_copy(call, **changes):
+def run_on_a_copy(call, operation=dw.decode, **changes):
     """The output and the pools after a call."""
     call = copy.deepcopy(call | changes)
-    return [dw.decode(**call), *pools_of(call).values()]
+    return [operation(**call), *pools_of(call).values()]
 
 
 def all_same_bits(xs, ys):
     return all(same_bits(x, y) for x, y in zip(xs, ys, strict=True))
 
 
-def check(call, decode=dw.decode):
+def check(call, decode=dw.decode, limit=limit):
     """Run the call and compare it with the reference. Returns its output."""
     pools = pools_of(call)
     before = copy.deepcopy(pools)  # A deep copy keeps whole storages, and which views share them.
     exact = {name: pool.double() for name, pool in pools.items()}
-    exact_call = call | {"state": exact["state"], "out": None}
-    want = dw.reference.decode(**(with_taps(exact_call, exact["taps"]) if "taps" in exact else exact_call))
+    want = dw.reference.prefill(**with_pools(call, exact) | {"out": None})
     got = decode(**call)
 
     assert got.dtype == call["v"].dtype
     for got_row, want_row in zip(*(_heads_by_row(call, x) for x in (got.reshape(want.shape), want)), strict=True):
         assert head_error(got_row, want_row) <= limit(got.dtype), "wrong output"
-    written, state = _written_slots(call), pools["state"]
-    assert head_error(state[written], exact["state"][written]) <= limit(state.dtype), "wrong state"
-    if "taps" in pools:
-        assert same_bits(pools["taps"][written], exact["taps"][written].to(pools["taps"].dtype)), "wrong taps"
     for name, pool in pools.items():
+        written = _written_slots(call, name)
+        if name.endswith("state"):
+            assert head_error(pool[written], exact[name][written]) <= limit(pool.dtype), "wrong state"
+        else:
+            assert same_bits(pool[written], exact[name][written].to(pool.dtype)), "wrong taps"
         before[name][written] = pool[written]
     for name, pool in pools.items():
         assert torch.equal(_all_bytes(pool), _all_bytes(before[name])), "a write outside the written slots"
     return got
+
+
+def check_prefill(call):
+    return check(call, dw.prefill, lambda dtype: prefill_limit(dtype, *(call[name].dtype for name in "qkv")))
+
+
+def packed(call, edges):
+    """A call of one row's tokens, dealt to rows that start at `edges`. Its pool needs two slots for each."""
+    slots, device = len(call["state"]), call["state"].device
+    order = torch.randperm(slots, generator=torch.Generator().manual_seed(0)).int().to(device)
+    rows = len(edges) - 1
+    cu_seqlens = torch.tensor(edges, dtype=torch.int32, device=device)
+    return call | {"cu_seqlens": cu_seqlens, "read_indices": order[:rows], "write_indices": order[rows : 2 * rows]}
 
 
 def _heads_by_row(call, out):
@@ -132,11 +158,21 @@ def _heads_by_row(call, out):
     return [row.transpose(0, 1)[None] for row in rows]
 
 
-def _written_slots(call):
-    read, write, edges = (call.get(name) for name in ("read_indices", "write_indices", "cu_seqlens"))
-    reads = range(len(call["q"]) if edges is None else len(edges) - 1) if read is None else read.tolist()
-    pairs = zip(reads, reads if write is None else write.tolist(), strict=True)
-    return [pair[1] for pair in pairs if min(pair) >= 0 and call.get("null_slot") not in pair]
+def _written_slots(call, pool):
+    def names_a_slot(index):
+        return index >= 0 and index != call.get("null_slot")
+
+    read, write, edges, snapshots = map(call.get, ("read_indices", "write_indices", "cu_seqlens", "snapshots"))
+    lengths = [call["q"].shape[1:-2].numel()] * len(call["q"]) if edges is None else edges.diff().tolist()
+    reads = range(len(lengths)) if read is None else read.tolist()
+    live = [row for row, slot in enumerate(reads) if names_a_slot(slot)]
+    slots = [] if "snapshot" in pool else [(reads if write is None else write.tolist())[row] for row in live]
+    if snapshots and ("snapshot" in pool or snapshots.state is None):
+        for row in live:
+            positions = itertools.count(1) if snapshots.positions is None else snapshots.positions[row].tolist()
+            pairs = zip(snapshots.indices[row].tolist(), positions, strict=False)
+            slots += [slot for slot, position in pairs if 0 <= position <= lengths[row]]
+    return list(filter(names_a_slot, slots))
 
 
 def _all_bytes(tensor):

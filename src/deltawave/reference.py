@@ -9,13 +9,13 @@ from torch import Tensor
 from torch.nn import functional
 
 if TYPE_CHECKING:
-    from deltawave.ops.parts import Conv, Gate, Norm
+    from deltawave.ops.parts import Conv, Gate, Norm, Snapshots
 
-__all__ = ["decode"]
+__all__ = ["decode", "prefill"]
 
 
 @torch.no_grad()
-def decode(
+def prefill(
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -30,13 +30,15 @@ def decode(
     write_indices: Tensor | None = None,
     null_slot: int | None = None,
     cu_seqlens: Tensor | None = None,
+    snapshots: Snapshots | None = None,
+    has_initial_state: Tensor | None = None,
     scale: float | None = None,
     l2norm: bool = True,
     out: Tensor | None = None,
     config: str | None = None,
     validate: bool = False,
 ) -> Tensor:
-    """`deltawave.decode`, with the result in float64 unless `out` is given.
+    """`deltawave.prefill`, with the result in float64 unless `out` is given.
 
     The pools are updated in place and may be float64 too. `config` and `validate` have no effect.
     """
@@ -55,7 +57,25 @@ def decode(
 
     states = state[read].double()
     taps = None if conv is None else conv.state[read].double()
+    if has_initial_state is not None:
+        for pool in (states, taps) if taps is not None else (states,):
+            pool[~has_initial_state[live]] = 0
+
+    def take_snapshots(position: int) -> None:
+        if snapshots is None:
+            return
+        slots, given = snapshots.indices.long()[live], snapshots.positions
+        positions = torch.arange(slots.shape[1], device=slots.device) + 1 if given is None else given[live]
+        due = (positions == position) & (position <= lengths[:, None]) & _names_a_slot(slots, null_slot)
+        pool = state if snapshots.state is None else snapshots.state
+        pool[slots[due]] = states[due.nonzero()[:, 0]].to(pool.dtype)
+        if conv is not None and taps is not None:
+            pool = conv.state if snapshots.conv_state is None else snapshots.conv_state
+            pool[slots[due]] = taps[due.nonzero()[:, 0]].to(pool.dtype)
+
+    take_snapshots(0)
     o = x.new_zeros(count, heads, value_dim)
+    z = None if norm is None else norm.z.double().reshape(o.shape)
     for t in range(max(lengths.tolist(), default=0)):
         rows = lengths > t
         tokens = first[rows] + t
@@ -73,13 +93,18 @@ def decode(
         u = beta[tokens] * (v_t.unflatten(-1, (heads, value_dim)) - (decayed @ k_t[..., None])[..., 0])
         states[rows] = new = decayed + u[..., None] * k_t[:, :, None, :]
         o_t = (key_dim**-0.5 if scale is None else scale) * (new @ q_t[..., None])[..., 0]
-        o[tokens] = o_t if norm is None else _normalise(norm, o_t, norm.z.double().reshape(o.shape)[tokens])
+        o[tokens] = o_t if norm is None or z is None else _normalise(norm, o_t, z[tokens])
+        take_snapshots(t + 1)
 
     stores = _names_a_slot(write, null_slot)
     state[write[stores]] = states[stores].to(state.dtype)
     if conv is not None and taps is not None:
         conv.state[write[stores]] = taps[stores].to(conv.state.dtype)
     return o.reshape(*leading, heads, value_dim) if out is None else out.copy_(o.reshape(out.shape))
+
+
+decode = prefill
+"""The two differ only in how they are computed."""
 
 
 def _names_a_slot(indices: Tensor, null_slot: int | None) -> Tensor:

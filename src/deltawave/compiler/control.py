@@ -39,6 +39,16 @@ def when(condition: Mask) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def role(condition: Value) -> Iterator[None]:
+    """The rest of the kernel, for the waves that meet `condition`. Roles run side by side and meet at `handover`.
+
+    Unlike branches within one loop, they need only as many registers as the greediest of them.
+    """
+    with current().inside(emit("role", [condition]).op):
+        yield
+
+
 class Cell:
     """A variable: the way to carry a value round a `loop` or out of a `when`."""
 
@@ -57,6 +67,16 @@ class Cell:
 def barrier() -> None:
     """Order the workgroup's earlier accesses before its later ones."""
     emit("barrier")
+
+
+def handover() -> None:
+    """A `barrier` that each role reaches at a place of its own."""
+    emit("handover")
+
+
+def wave_barrier() -> None:
+    """Order a wave's earlier accesses to shared memory before its later ones."""
+    emit("wave_barrier")
 
 
 def cluster_barrier() -> None:

@@ -1,4 +1,4 @@
-"""The typed SSA IR: a kernel is a list of operations, of which `loop` and `when` hold further lists."""
+"""The typed SSA IR: a kernel is a list of operations, of which `loop`, `when` and `role` hold further lists."""
 
 from __future__ import annotations
 
@@ -45,6 +45,11 @@ class Buffer:
     space: Literal["global", "shared"] = "global"
     """Global buffers are arguments. Shared ones belong to a workgroup, or on the CPU to a task."""
     length: int = 0
+
+    @property
+    def size(self) -> int:
+        """Of a shared buffer: its bytes, up to the next 16-byte boundary."""
+        return -(-self.length * self.dtype.size // 16) * 16
 
 
 @dataclass(frozen=True)
@@ -112,6 +117,15 @@ class Kernel:
     def shared(self) -> tuple[Buffer, ...]:
         used = (op.attr.buffer for op in walk(self.body) if isinstance(op.attr, Access))
         return tuple(dict.fromkeys(buffer for buffer in used if buffer.space == "shared"))
+
+    @property
+    def shared_bytes(self) -> int:
+        return sum(buffer.size for buffer in self.shared)
+
+    @cached_property
+    def dynamic_shared_bytes(self) -> int:
+        """The shared memory that the launch has to ask for: on NVIDIA, all of it if it is too much to declare."""
+        return self.shared_bytes if self.target.family == "nvidia" and self.shared_bytes > 48 << 10 else 0
 
     @cached_property
     def awaits_predecessor(self) -> bool:

@@ -178,6 +178,11 @@ class Lowering(ABC):
         with self.builder.if_then(condition):
             self.lower_body(op.body)
 
+    def lower_role(self, op: Op, condition: LLValue) -> None:
+        with self.builder.if_then(condition):
+            self.lower_body(op.body)
+            self.builder.ret_void()
+
     def lower_loop(self, op: Op, start: LLValue, stop: LLValue) -> None:
         def body(counter: LLValue) -> None:
             self.values[op] = counter

@@ -35,6 +35,10 @@ def clamp(x: Value, low: Number, high: Number) -> Value:
     return select(x < low, low, select(x > high, high, x))
 
 
+def minimum(x: Value, y: Number) -> Value:
+    return select(x < y, x, y)
+
+
 def exp2(x: Value) -> Value:
     """Results too small to be normal numbers are zero."""
     if current().target.is_gpu:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from llvmlite import ir as ll
 
-from deltawave.compiler.ir import BF16, Access, DType, Op
+from deltawave.compiler.ir import BF16, BOOL, Access, DType, Op
 from deltawave.compiler.lowering import (
     FLOAT,
     INT16,
@@ -36,18 +36,31 @@ class NvptxLowering(Lowering):
         arguments = iter(function.args)
         self.bases = {buffer: next(arguments) for buffer in kernel.buffers}
         self.scalars = {name: next(arguments) for name, _ in kernel.scalars}
-        for buffer in kernel.shared:
-            array = ll.ArrayType(llvm_type(buffer.dtype), buffer.length)
-            variable = ll.GlobalVariable(self.module, array, f"shared_{buffer.name}", addrspace=_SHARED)
-            variable.linkage, variable.align, variable.initializer = "internal", 16, array(ll.Undefined)
-            variable.type = ll.PointerType(addrspace=_SHARED)
-            self.bases[buffer] = variable
         for bound, value in (("maxntidx", kernel.threads), ("maxnreg", kernel.max_registers)):
             if value:
                 self.module.add_named_metadata("nvvm.annotations", [function, bound, INT32(value)])
         self.builder = ll.IRBuilder(function.append_basic_block("entry"))
+        self._place_shared()
         self.lower_body(kernel.body)
         self.builder.ret_void()
+
+    def _place_shared(self) -> None:
+        def variable(name: str, array: LLType) -> LLValue:
+            declared = ll.GlobalVariable(self.module, array, name, addrspace=_SHARED)
+            declared.align, declared.type = 16, ll.PointerType(addrspace=_SHARED)
+            if array.count:
+                declared.linkage, declared.initializer = "internal", array(ll.Undefined)
+            return declared
+
+        if not self.kernel.dynamic_shared_bytes:
+            for buffer in self.kernel.shared:
+                array = ll.ArrayType(llvm_type(buffer.dtype), buffer.length)
+                self.bases[buffer] = variable(f"shared_{buffer.name}", array)
+            return
+        byte = ll.IntType(8)
+        free = variable("dynamic_shared", ll.ArrayType(byte, 0))
+        for buffer in self.kernel.shared:
+            self.bases[buffer], free = free, self.builder.gep(free, [INT32(buffer.size)], source_etype=byte)
 
     def alignment(self, access: Access) -> int:
         return access.size
@@ -93,6 +106,22 @@ class NvptxLowering(Lowering):
     def lower_barrier(self, op: Op) -> None:
         self.call("llvm.nvvm.barrier0", VOID)
 
+    def lower_handover(self, op: Op) -> None:
+        # `bar.sync` would promise that all threads are at this very instruction.
+        self._effect("barrier.sync 0;", VOID).attributes.add("convergent")
+
+    def lower_wave_barrier(self, op: Op) -> None:
+        self._effect("bar.warp.sync -1;", VOID).attributes.add("convergent")
+
+    def lower_mma(self, op: Op, a: LLValue, b: LLValue, c: LLValue) -> LLValue:
+        words = [w for x in (a, b) for w in self._elements(self.builder.bitcast(x, vector_of(INT32, width_of(x) // 2)))]
+        kind = op.args[0].dtype.value
+        registers = ", ".join(_register_list(*span) for span in ((0, 4), (4, 4), (8, 2), (10, 4)))
+        text = f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32 {registers};"
+        result = self._asm(text, ll.LiteralStructType([FLOAT] * 4), *words, *self._elements(c))
+        result.attributes.add("convergent")
+        return self.concat([self.builder.extract_value(result, i) for i in range(4)])
+
     def lower_cluster_barrier(self, op: Op) -> None:
         # The workgroup's barrier settles its loads. A releasing arrival would add a fence across the whole chip.
         self.lower_barrier(op)
@@ -112,7 +141,7 @@ class NvptxLowering(Lowering):
     # Global accesses are written out: LLVM has no predicated or hinted form of them, and would branch instead.
 
     def lower_load(self, op: Op, offset: LLValue, mask: LLValue) -> LLValue:
-        if op.attr.buffer.space == "shared":
+        if op.attr.buffer.space == "shared" or op.dtype is BOOL:
             return super().lower_load(op, offset, mask)
         word, count, suffix = _words(op.attr)
         text = f"ld.global{suffix} {_register_list(0, count)}, [${count}];"
@@ -136,6 +165,8 @@ class NvptxLowering(Lowering):
     def lower_prefetch(self, op: Op, offset: LLValue, mask: LLValue) -> None:
         if op.attr.width > 1:
             self._guarded(op, f"cp.async.bulk.prefetch.L2.global [$0], {op.attr.size};", offset, mask, [])
+        elif op.attr.hint == "uncached":
+            self._guarded(op, "prefetch.global.L2 [$0];", offset, mask, [])
         else:
             # `prefetch.global` sends a request for every lane. Loads coalesce, and a volatile one bypasses the L1.
             self._effect(

@@ -68,4 +68,8 @@ class Trace:
         scalars = {op.attr: op.dtype for op in walk(body) if op.code == "scalar"}
         widest_first = sorted(scalars.items(), key=lambda scalar: (-scalar[1].size, scalar[0]))
         launch = threads, cluster, max_registers, min_waves
-        return Kernel(name, target, tuple(self.buffers), tuple(widest_first), body, *launch)
+        kernel = Kernel(name, target, tuple(self.buffers), tuple(widest_first), body, *launch)
+        if target.is_gpu and kernel.shared_bytes > target.shared_bytes:
+            needs = f"{name} needs {kernel.shared_bytes} bytes of shared memory"
+            raise ValueError(f"{needs}; {target.name} has {target.shared_bytes}")
+        return kernel

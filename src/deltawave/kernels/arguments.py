@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from deltawave.compiler.tensor import Tensor
 from deltawave.compiler.values import Index
@@ -17,12 +17,15 @@ class Arguments:
     a              row, token, Hk, G, DK|1    conv_weight          C, W
     b              row, token, Hk, G          conv_bias            C
     A_log          Hv                         norm_weight          DV
-    dt_bias        Hv, DK|1                   read_indices, write_indices, cu_seqlens
+    dt_bias        Hv, DK|1                   read_indices, write_indices, cu_seqlens, has_initial_state
+
+    `snapshot_indices` and `snapshot_positions` are `row, n`; `snapshot_state` and `snapshot_taps` are pools.
     """
 
     def __init__(self, signature: Signature) -> None:
         self.signature = signature
         self._tensors = {name: Tensor.argument(name, operand) for name, operand in signature.operands}
+        self._tensors |= {alias: self._tensors[name] for alias, name in signature.aliases}
 
     def __getitem__(self, name: str) -> Tensor:
         return self._tensors[name]
@@ -57,7 +60,16 @@ class Head:
     def number(self) -> Index:
         return self.key_head * self.args.request.group + self.member
 
+    @staticmethod
+    def at(args: LayerArguments, row: Index, number: Index, token: Index = 0) -> Head:
+        return Head(args, row, token, number // args.request.group, number % args.request.group)
+
     def __getitem__(self, name: str) -> Tensor:
         """This head's part of a tensor that has a value for each token."""
         of_key_head = self.args[name][self.row, self.token, self.key_head]
-        return of_key_head if name in ("q", "k") else of_key_head[self.member]
+        return of_key_head if name.endswith(("q", "k")) else of_key_head[self.member]
+
+    def over_time(self, name: str) -> Tensor:
+        """The same for all tokens, which become the first axis."""
+        part = replace(self, token=0)[name]
+        return replace(part, strides=(self.args[name].strides[1], *part.strides))

@@ -2,14 +2,33 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
+from deltawave.compiler.control import Cell, when
 from deltawave.compiler.ir import F32
 from deltawave.compiler.maths import fma, silu
 from deltawave.compiler.tensor import Tensor
-from deltawave.compiler.values import Index, Mask, Value, concat, constant
-from deltawave.kernels.arguments import Arguments, Head
+from deltawave.compiler.values import Index, Mask, Value, concat, constant, select
+from deltawave.kernels.arguments import Arguments, Head, LayerArguments
+from deltawave.kernels.request import Request
 from deltawave.kernels.rows import Row
+
+
+class Filter:
+    """The weights and the bias of adjacent channels."""
+
+    def __init__(self, args: Arguments, channel: Index, width: int, mask: Mask) -> None:
+        self._weights = _load_columns(args["conv_weight"].starting_at(channel), width, args.signature.conv_width, mask)
+        self._bias = constant(0.0, F32)
+        if "conv_bias" in args:
+            self._bias = args["conv_bias"].starting_at(channel).load(width, mask=mask).to(F32)
+
+    def __call__(self, inputs: Sequence[Value]) -> Value:
+        total = self._bias
+        for weight, x in zip(self._weights, inputs, strict=True):
+            total = fma(weight.to(F32), x.to(F32), total)
+        return silu(total)
 
 
 @dataclass(frozen=True)
@@ -24,35 +43,77 @@ class Window:
 
     @staticmethod
     def load(args: Arguments, row: Row, x: Tensor, channel: Index, width: int = 1, mask: Mask = True) -> Window:
-        taps = args["taps"][row.read].starting_at(channel)
-        older = _load_columns(taps, width, args.signature.conv_width - 1, mask & row.live)
+        older = load_taps(args, row, channel, width, mask)
         return Window(args, row, channel, mask, [*older, x.load(width, mask=mask)])
 
     @staticmethod
     def of_head(head: Head, row: Row, name: str, start: Index, width: int = 1, mask: Mask = True) -> Window:
         """The window of a head's q, k or v, from its channel `start`."""
-        request = head.args.request
-        keys = request.key_heads * request.key_dim
-        if name == "v":
-            first = head.number * request.value_dim + 2 * keys
-        else:
-            first = head.key_head * request.key_dim + (keys if name == "k" else 0)
+        first = first_channel(head, name)
         return Window.load(head.args, row, head[name].starting_at(start), first + start, width, mask)
 
     def convolve(self) -> Value:
-        args, width = self.args, self.inputs[0].width
-        weights = _load_columns(args["conv_weight"].starting_at(self.channel), width, len(self.inputs), self.mask)
-        total = constant(0.0, F32)
-        if "conv_bias" in args:
-            total = args["conv_bias"].starting_at(self.channel).load(width, mask=self.mask).to(F32)
-        for weight, x in zip(weights, self.inputs, strict=True):
-            total = fma(weight.to(F32), x.to(F32), total)
-        return silu(total)
+        return Filter(self.args, self.channel, self.inputs[0].width, self.mask)(self.inputs)
 
     def shift(self, mask: Mask = True) -> None:
         """Store the taps that the next token will need. Everyone who reads the old ones must have done so."""
         taps = self.args.destination("taps")[self.row.write].starting_at(self.channel)
-        _store_columns(taps, [x.to(taps.dtype) for x in self.inputs[1:]], mask & self.mask & self.row.stores)
+        store_taps(taps, [x.to(taps.dtype) for x in self.inputs[1:]], mask & self.mask & self.row.stores)
+
+
+class History:
+    """Adjacent channels of a head's q, k or v over a row's tokens, with the row's taps before the first."""
+
+    def __init__(self, head: Head, row: Row, name: str, start: Index, width: int, needs_taps: Mask = True) -> None:
+        self.channel, self._first, self._width = first_channel(head, name) + start, row.first_token, width
+        self._inputs = head.over_time(name).transposed.starting_at(start).transposed
+        taps = [Cell(constant(0.0, F32, width)) for _ in range(head.args.signature.conv_width - 1)]
+        with when(needs_taps & row.loads):
+            for cell, tap in zip(taps, load_taps(head.args, replace(row, live=True), self.channel, width), strict=True):
+                cell.set(tap.to(F32))
+        self._taps = [cell.get() for cell in taps]
+
+    def at(self, token: Index, mask: Mask = True) -> Value:
+        return self._inputs[token].load(self._width, mask=mask).to(F32)
+
+    def before(self, token: Value) -> list[Value]:
+        """The taps as they stand when `token` arrives."""
+        seen, count, window = token - self._first, len(self._taps), []
+        for back in range(count, 0, -1):
+            x = self.at(token - back, seen >= back)
+            for fewer in range(back):
+                x = select(seen.equals(fewer), self._taps[count - back + fewer], x)
+            window.append(x)
+        return window
+
+
+def first_channel(head: Head, name: str) -> Index:
+    """Where a head's q, k or v lies among the conv's channels."""
+    request = head.args.request
+    keys = request.key_heads * request.key_dim
+    if name == "v":
+        return head.number * request.value_dim + 2 * keys
+    return head.key_head * request.key_dim + (keys if name == "k" else 0)
+
+
+def channel_groups(request: Request, size: int) -> int:
+    return -(-request.channels // size)
+
+
+def each_part(args: LayerArguments, row: Row, channel: Value) -> Iterator[tuple[str, Head, Value]]:
+    """The reverse: a branch each for q, k and v, with the head that `channel` lies in and its place there."""
+    request = args.request
+    keys = request.key_heads * request.key_dim
+    for name, first, stop in (("q", 0, keys), ("k", keys, 2 * keys), ("v", 2 * keys, request.channels)):
+        with when((channel >= first) & (channel < stop)):
+            size = request.value_dim if name == "v" else request.key_dim
+            number, start = (channel - first) // size, (channel - first) % size
+            yield name, Head.at(args, row.number, number) if name == "v" else Head(args, row.number, 0, number, 0), start
+
+
+def load_taps(args: Arguments, row: Row, channel: Index, width: int, mask: Mask = True) -> list[Value]:
+    taps = args["taps"][row.read].starting_at(channel)
+    return _load_columns(taps, width, args.signature.conv_width - 1, mask & row.live)
 
 
 def load_input(head: Head, row: Row, name: str, start: Index, width: int = 1, mask: Mask = True) -> Value:
@@ -70,7 +131,7 @@ def _load_columns(matrix: Tensor, rows: int, columns: int, mask: Mask) -> list[V
     return [matrix.transposed[column].load(rows, mask=mask) for column in range(columns)]
 
 
-def _store_columns(matrix: Tensor, columns: list[Value], mask: Mask) -> None:
+def store_taps(matrix: Tensor, columns: list[Value], mask: Mask) -> None:
     rows = columns[0].width
     if matrix.has_strides(len(columns), 1):
         by_row = (column * rows + row for row in range(rows) for column in range(len(columns)))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
 from deltawave.compiler.ir import DType
@@ -65,6 +65,8 @@ class Signature:
     tokens: Tokens
     """Per row: one, a run-time count, or as `cu_seqlens` says."""
     conv_width: int
+    aliases: tuple[tuple[str, str], ...] = field(default=(), kw_only=True)
+    """Names that stand for other operands, so that a kernel can work between two stages of a call."""
 
 
 @dataclass(frozen=True)

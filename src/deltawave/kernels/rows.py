@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+from deltawave.compiler.control import Cell, loop, when
 from deltawave.compiler.ir import I32, I64, Hint
 from deltawave.compiler.maths import clamp
-from deltawave.compiler.values import Index, Mask, Number, Value, scalar_argument, select
+from deltawave.compiler.values import Index, Mask, Number, Value, constant, scalar_argument, select
 from deltawave.kernels.arguments import Arguments
 from deltawave.kernels.request import Signature
 
@@ -23,6 +24,12 @@ class Row:
     """Whether the row is computed. If not, it touches no slot and its output is `filler`."""
     stores: Mask
     filler: Number
+    has_initial_state: Mask = True
+
+    @property
+    def loads(self) -> Mask:
+        """Whether its state and taps come from its slot. If not, they start from zero."""
+        return self.live & self.has_initial_state
 
     def result(self, output: Value) -> Value:
         return select(self.live, output, self.filler)
@@ -51,9 +58,33 @@ def locate_row(args: Arguments, position: Value, hint: Hint = "default") -> Row:
 
     read = index("read_indices", number.to(I64))
     write = index("write_indices", read)
+    resumes: Mask = args["has_initial_state"][number].load(mask=exists) if "has_initial_state" in args else True
     if "read_indices" not in args and "write_indices" not in args:
-        return Row(number, first, stop, read, write, live=exists, stores=exists, filler=0.0)
+        return Row(number, first, stop, read, write, exists, exists, 0.0, resumes)
     slots, null_slot = scalar_argument("slots", I64), scalar_argument("null_slot", I64)
     reads, writes = ((slot >= 0) & ~slot.equals(null_slot) for slot in (read, write))
     live = exists & reads & (read < slots) & (~writes | (write < slots))
-    return Row(number, first, stop, read, write, live, live & writes, select(exists & reads, math.nan, 0.0))
+    return Row(number, first, stop, read, write, live, live & writes, select(exists & reads, math.nan, 0.0), resumes)
+
+
+def count_stretches(signature: Signature, rows: int, tokens: int, size: int) -> int:
+    """How many stretches of `size` tokens `locate_stretch` needs to cover every row. Some are empty."""
+    return tokens // size + grid_rows(signature, rows) if signature.tokens == "ragged" else rows * -(-tokens // size)
+
+
+def locate_stretch(args: Arguments, number: Value, size: int) -> tuple[Row, Value]:
+    """A stretch's row, and its first token, which may lie outside that row."""
+    tokens = scalar_argument("tokens", I32)
+    if args.signature.tokens != "ragged":
+        per_row = (tokens + (size - 1)) // size
+        return locate_row(args, number // per_row), number % per_row * size
+
+    # Numbering each row's stretches from `first_token // size + position` leaves room for all, with no running sum.
+    low, high = Cell(constant(0, I32)), Cell(scalar_argument("rows", I32) + 1)
+    with loop(0, scalar_argument("search_steps", I32)), when(low.get() < high.get()):
+        middle = (low.get() + high.get() + 1) // 2
+        fits = clamp(args["cu_seqlens"][middle - 1].load(), 0, tokens).to(I32) // size + middle <= number
+        low.set(select(fits, middle, low.get()))
+        high.set(select(fits, high.get(), middle - 1))
+    row = locate_row(args, low.get())
+    return row, (number - low.get() - row.first_token // size) * size + row.first_token

@@ -8,12 +8,14 @@ from typing import TypeAlias
 
 import torch
 
-from deltawave.compiler.ir import BF16, F16, F32, I32, I64, DType
-from deltawave.ops.parts import Conv
+from deltawave.compiler.ir import BF16, BOOL, F16, F32, I32, I64, DType
+from deltawave.ops.parts import Conv, Snapshots
 from deltawave.ops.views import View
 
 FLOATS = {torch.bfloat16: BF16, torch.float16: F16, torch.float32: F32}
 INTEGERS = {torch.int32: I32, torch.int64: I64}
+_MAX_SNAPSHOTS = 1 << 20
+BOOLS = {torch.bool: BOOL}
 _LARGEST = torch.finfo(torch.float32).max
 
 Shape: TypeAlias = Sequence[int | str]
@@ -75,6 +77,23 @@ class Checker:
             raise ValueError(f"conv.weight has width {width}; it needs 2, 3 or 4")
         views = {"taps": self.view("conv.state", conv.state, [slots, channels, width - 1]), "conv_weight": weight}
         return views if conv.bias is None else views | {"conv_bias": self.view("conv.bias", conv.bias, [channels])}
+
+    def snapshots(self, snapshots: Snapshots, rows: int, state: View, taps: View | None) -> dict[str, View]:
+        indices = self.view("snapshots.indices", snapshots.indices, [rows, "n"], types=INTEGERS)
+        if indices.shape[1] > _MAX_SNAPSHOTS:
+            raise ValueError(f"snapshots.indices has {indices.shape[1]} for each row; the limit is {_MAX_SNAPSHOTS}")
+        views = {"snapshot_indices": indices}
+        if snapshots.positions is not None:
+            positions = self.view("snapshots.positions", snapshots.positions, indices.shape, types=INTEGERS)
+            views["snapshot_positions"] = positions
+        if snapshots.conv_state is not None and (taps is None or snapshots.state is None):
+            raise ValueError(f"snapshots.conv_state is given; it needs {'snapshots.state' if taps else 'conv'} too")
+        if snapshots.state is not None:
+            pool = views["snapshot_state"] = self.view("snapshots.state", snapshots.state, ["slots", *state.shape[1:]])
+            if taps is not None:
+                shape = [pool.shape[0], *taps.shape[1:]]
+                views["snapshot_taps"] = self.view("snapshots.conv_state", snapshots.conv_state, shape)
+        return views
 
 
 def with_type_of(source: View, out: View) -> View:

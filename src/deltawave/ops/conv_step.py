@@ -63,5 +63,5 @@ def _plan(x: Any, conv: Conv, read: Any, write: Any, null_slot: Any, out: Any) -
     signatures = [Signature(call.operands(dense=dense), "one", call.conv_width) for dense in (False, True)]
     general, dense = kernels = [conv_kernel(signature, channels, runtime.target) for signature in signatures]
     runtime.load(kernels)
-    launch = dense if call.is_dense else general, conv_groups_per_row(channels, runtime.target)
-    return Plan(call, signatures[0], [launch])
+    launch = dense if call.is_dense else general, rows * conv_groups_per_row(channels, runtime.target)
+    return Plan(call, [launch])

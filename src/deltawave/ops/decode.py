@@ -9,6 +9,7 @@ from torch import Tensor
 
 from deltawave.dispatch.select import check_cpu_pin, choose, for_batch
 from deltawave.kernels.launches import decode_launches
+from deltawave.kernels.rows import grid_rows
 from deltawave.kernels.spec import Spec
 from deltawave.ops import checks
 from deltawave.ops.layer import LayerCall
@@ -114,4 +115,5 @@ def _plan(layer: LayerCall, pin: str | None, validate: bool) -> Plan:
     if call.runtime.compiles_ahead:
         call.runtime.load([kernel for member in family for kernel, _ in decode_launches(*member, target)])
     is_dense = call.is_dense and (dense.tokens == "ragged" or call.rules.tokens == 1)
-    return Plan(call, dense, decode_launches(*((dense, chosen) if is_dense else family[-1]), target))
+    launches = decode_launches(*((dense, chosen) if is_dense else family[-1]), target)
+    return Plan(call, [(kernel, per_row * grid_rows(dense, call.rules.rows)) for kernel, per_row in launches])

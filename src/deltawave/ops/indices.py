@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -15,30 +15,64 @@ class IndexRules:
     slots: int
     null_slot: int
     tokens: int = 0
+    snapshot_slots: int | None = None
+    """Of the snapshots' own pool, if they have one."""
 
-    def check(self, read: Tensor | None, write: Tensor | None, cu_seqlens: Tensor | None, *, races: bool) -> None:
-        if cu_seqlens is not None:
-            self._check_edges(cu_seqlens.tolist())
-        if read is None and write is None:
+    def check(
+        self,
+        read: Tensor | None,
+        write: Tensor | None,
+        cu_seqlens: Tensor | None,
+        snapshots: Tensor | None = None,
+        positions: Tensor | None = None,
+        *,
+        races: bool,
+    ) -> None:
+        edges = None if cu_seqlens is None else cu_seqlens.tolist()
+        if edges is not None:
+            self._check_edges(edges)
+        if read is None and write is None and snapshots is None:
             return
         reads = list(range(self.rows)) if read is None else read.tolist()
         writes = reads if write is None else write.tolist()
-        if races or max(reads + writes, default=-1) >= self.slots:
-            live = [row for row, slot in enumerate(reads) if self._names_a_slot(slot)]
-            readers = {row: reads[row] for row in live}
-            writers = {row: writes[row] for row in live if self._names_a_slot(writes[row])}
-            self._check_bounds("read_indices", readers)
-            self._check_bounds("write_indices", writers)
+        if not races and snapshots is None and max(reads + writes, default=-1) < self.slots:
+            return
+        readers = {row: slot for row, slot in enumerate(reads) if self._names_a_slot(slot)}
+        writers = {row: writes[row] for row in readers if self._names_a_slot(writes[row])}
+        for name, slots in (("read_indices", readers), ("write_indices", writers)):
+            for row, slot in slots.items():
+                _check_bound(f"{name}[{row}]", slot, self.slots)
+        if races:
+            _check_races(readers, writers.items(), "read_indices" if write is None else "write_indices")
+        if snapshots is not None:
+            stores = self._snapshot_stores(readers, edges, snapshots, positions, strict=races)
             if races:
-                _check_races(readers, writers, "read_indices" if write is None else "write_indices")
+                is_apart = self.snapshot_slots is not None
+                _check_races({} if is_apart else readers, [*([] if is_apart else writers.items()), *stores], "snapshots")
+
+    def _snapshot_stores(
+        self, rows: Iterable[int], edges: list[int] | None, snapshots: Tensor, positions: Tensor | None, *, strict: bool
+    ) -> list[tuple[int, int]]:
+        """The row and the slot of each snapshot that is stored."""
+        slots = snapshots.tolist()
+        places = [range(1, snapshots.shape[1] + 1)] * self.rows if positions is None else positions.tolist()
+        stored: dict[tuple[int, int], int] = {}
+        for row in rows:
+            length = self.tokens if edges is None else edges[row + 1] - edges[row]
+            for j, (slot, position) in enumerate(zip(slots[row], places[row], strict=True)):
+                if not self._names_a_slot(slot):
+                    continue
+                limit = self.slots if self.snapshot_slots is None else self.snapshot_slots
+                _check_bound(f"snapshots.indices[{row}, {j}]", slot, limit)
+                if 0 <= position <= length:
+                    if stored.setdefault((row, slot), position) != position and strict:
+                        raise ValueError(f"snapshots has row {row} write slot {slot} twice; it needs one writer")
+                elif strict and positions is not None:
+                    raise ValueError(f"snapshots.positions[{row}, {j}] is {position}; it needs to be from 0 to {length}")
+        return list(stored)
 
     def _names_a_slot(self, index: int) -> bool:
         return index >= 0 and index != self.null_slot
-
-    def _check_bounds(self, name: str, slots: dict[int, int]) -> None:
-        for row, slot in slots.items():
-            if slot >= self.slots:
-                raise ValueError(f"{name}[{row}] is {slot}; it needs to be below the pool's {self.slots} slots")
 
     def _check_edges(self, edges: Sequence[int]) -> None:
         for position, (low, edge) in enumerate(itertools.pairwise([0, *edges])):
@@ -46,9 +80,14 @@ class IndexRules:
                 raise ValueError(f"cu_seqlens[{position}] is {edge}; it needs to be from {low} to {self.tokens} tokens")
 
 
-def _check_races(readers: dict[int, int], writers: dict[int, int], name: str) -> None:
+def _check_bound(label: str, slot: int, slots: int) -> None:
+    if slot >= slots:
+        raise ValueError(f"{label} is {slot}; it needs to be below the pool's {slots} slots")
+
+
+def _check_races(readers: dict[int, int], writers: Iterable[tuple[int, int]], name: str) -> None:
     writer_of: dict[int, int] = {}
-    for row, slot in writers.items():
+    for row, slot in writers:
         if writer_of.setdefault(slot, row) != row:
             raise ValueError(f"{name} has rows {writer_of[slot]} and {row} both write slot {slot}; it needs one writer")
     for row, slot in readers.items():

@@ -7,9 +7,9 @@ from typing import Any, cast
 
 from deltawave.kernels.request import Activation, GateForm, LayerSignature, Layout, Request, Tokens
 from deltawave.ops import checks
-from deltawave.ops.checks import INTEGERS, Checker, Shape
+from deltawave.ops.checks import BOOLS, INTEGERS, Checker, Shape
 from deltawave.ops.indices import IndexRules
-from deltawave.ops.parts import Conv, Gate, Norm
+from deltawave.ops.parts import Conv, Gate, Norm, Snapshots
 from deltawave.ops.plan import Arrangement, new_output_view
 from deltawave.ops.views import View, pool_operand
 from deltawave.runtime.devices import runtime_for
@@ -17,6 +17,9 @@ from deltawave.runtime.devices import runtime_for
 MAX_ROW_HEADS = 1 << 25
 """Rows times value heads, so that a grid of any tile fits in 31 bits."""
 MAX_TOKENS = (1 << 31) - 1
+MAX_PROMPT_TOKENS = 1 << 30
+"""So that looking a few chunks ahead cannot overflow."""
+_WRITTEN = ("state", "taps", "snapshot_state", "snapshot_taps")
 
 
 @dataclass(frozen=True)
@@ -39,10 +42,13 @@ class LayerCall:
     scale: Any = None
     l2norm: Any = True
     out: Any = None
+    has_initial_state: Any = None
+    snapshots: Any = None
+    takes_prompts: bool = False
 
     def arrange(self) -> tuple[Arrangement, LayerSignature]:
         """The checked call, and its signature for dense inputs."""
-        for label, kind in (("gate", Gate), ("conv", Conv), ("norm", Norm)):
+        for label, kind in (("gate", Gate), ("conv", Conv), ("norm", Norm), ("snapshots", Snapshots)):
             checks.instance(label, getattr(self, label), kind)
         checks.instance("l2norm", self.l2norm, bool, optional=False)
         check = Checker("q", self.q)
@@ -68,12 +74,21 @@ class LayerCall:
             views["z"] = axes.of_value_heads("norm.z", self.norm.z, request.value_dim)
             views["norm_weight"] = check.view("norm.weight", self.norm.weight, [request.value_dim])
             scalars |= self._norm_scalars()
+        if self.has_initial_state is not None:
+            flags = check.view("has_initial_state", self.has_initial_state, [axes.rows], types=BOOLS)
+            views["has_initial_state"] = flags
+        rules = IndexRules(axes.rows, state.shape[0], int(scalars["null_slot"]), axes.tokens)
+        if self.snapshots is not None:
+            views |= check.snapshots(self.snapshots, axes.rows, state, views.get("taps"))
+            rules = replace(rules, snapshot_slots=views["snapshot_state"].shape[0] if "snapshot_state" in views else None)
+            scalars["snapshots"] = views["snapshot_indices"].shape[1]
+            scalars["snapshot_slots"] = views.get("snapshot_state", state).shape[0]
+        scalars["search_steps"] = (axes.rows + 1).bit_length()
         out_shape = (*axes.leading, request.value_heads, request.value_dim)
-        written: dict[str, View] = {name: views[name] for name in ("state", "taps") if name in views}
+        written: dict[str, View] = {name: views[name] for name in _WRITTEN if name in views}
         views = {"out": self._out_view(axes, views["v"], out_shape), **written, **views}
 
         vectors = frozenset({"q", "k", "v", "z", "out"} | ({"a"} if request.kind == "kda" else set()))
-        rules = IndexRules(axes.rows, state.shape[0], int(scalars["null_slot"]), axes.tokens)
         call = Arrangement(runtime, views, vectors, scalars, rules, out_shape, self.v.dtype)
         request = replace(request, state=state.dtype, layout=_layout(state, runtime.target.is_gpu))
         tokens: Tokens = "one" if axes.edges is None else "ragged"
@@ -139,18 +154,18 @@ class _Axes:
         self.edges = check.view("cu_seqlens", call.cu_seqlens, ["B + 1"], types=INTEGERS) if ragged else None
         self.rows = self.leading[0] if self.edges is None else self.edges.shape[0] - 1
         self.tokens = self.leading[-1] if ragged or len(self.leading) == 2 else 1
-        self._check_limits()
+        self._check_limits(call.takes_prompts)
 
-    def _check_limits(self) -> None:
+    def _check_limits(self, takes_prompts: bool) -> None:
         if self.rows < 0:
             raise ValueError("cu_seqlens has shape [0]; it needs [B + 1], so at least one element")
         if self.rows * self.request.value_heads > MAX_ROW_HEADS:
             raise ValueError(f"v has {self.rows} rows of {self.request.value_heads} heads; the limit is 2^25 in all")
-        if self.tokens > MAX_TOKENS:
-            raise ValueError(f"q has {self.tokens} tokens; the limit is 2^31 - 1")
-        if self.request.fused and (self.edges is not None or self.tokens != 1):
+        if self.tokens > (MAX_PROMPT_TOKENS if takes_prompts else MAX_TOKENS):
+            raise ValueError(f"q has {self.tokens} tokens; the limit is {'2^30' if takes_prompts else '2^31 - 1'}")
+        if self.request.fused and not takes_prompts and (self.edges is not None or self.tokens != 1):
             given = f"q has {self.tokens} tokens per row" if self.edges is None else "cu_seqlens is given"
-            raise ValueError(f"{given}; conv and norm need one token per row, as [B, ...] or [B, 1, ...]")
+            raise ValueError(f"{given}; conv and norm need one token per row, or else `prefill`")
 
     def of_key_heads(self, label: str, tensor: object) -> View:
         shape = [*self.leading, self.request.key_heads, self.request.key_dim]

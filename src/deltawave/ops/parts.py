@@ -50,3 +50,17 @@ class Norm:
     weight: Tensor
     eps: float = 1e-6
     activation: str = "silu"
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Snapshots:
+    """Also store row `i`'s state and taps in the slot `indices[i, j]`, as they are after `positions[i, j]` tokens.
+
+    Both are `[B, n]`, and `positions` is `j + 1` by default. An index that is negative or `null_slot`, or a position
+    outside the row, skips that store. The slots are those of the call's own pools, or else of `state` and `conv_state`.
+    """
+
+    indices: Tensor
+    positions: Tensor | None = None
+    state: Tensor | None = None
+    conv_state: Tensor | None = None

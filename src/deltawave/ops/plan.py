@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,14 +12,14 @@ from torch import Tensor
 
 from deltawave.compiler.ir import Kernel
 from deltawave.compiler.tensor import Operand, stride_name
-from deltawave.kernels.request import Operands, Signature
-from deltawave.kernels.rows import grid_rows
+from deltawave.kernels.request import Operands
 from deltawave.ops.indices import IndexRules
 from deltawave.ops.overlap import refuse_overlap
 from deltawave.ops.views import View, input_operand, is_dense, pool_operand, weight_operand
 from deltawave.runtime.interface import Runtime
 
-_POOLS = ("state", "taps", "next_state", "next_taps")
+_POOLS = ("state", "taps", "next_state", "next_taps", "snapshot_state", "snapshot_taps")
+_LINE_BYTES = 128
 _WEIGHTS = ("A_log", "dt_bias", "conv_weight", "conv_bias", "norm_weight")
 
 
@@ -34,6 +35,8 @@ class Arrangement:
     rules: IndexRules
     out_shape: tuple[int, ...]
     out_dtype: torch.dtype
+    workspace: tuple[str, ...] = ()
+    """The last of the views, which each call allocates for itself."""
 
     @property
     def is_dense(self) -> bool:
@@ -49,27 +52,27 @@ class Arrangement:
         def operand(name: str, view: View) -> Operand:
             if name in _POOLS + _WEIGHTS:
                 return pool_operand(view) if name in _POOLS else weight_operand(view)
-            return input_operand(view, is_vector=name in self.vectors, dense=dense)
+            return input_operand(view, is_vector=name in self.vectors, dense=dense or name in self.workspace)
 
         return tuple((name, operand(name, view)) for name, view in self.views.items())
 
 
 class Plan:
-    def __init__(self, call: Arrangement, signature: Signature, launches: Sequence[tuple[Kernel, int]]) -> None:
-        """`launches` are the kernels to run, in order, each with its workgroups per row."""
+    def __init__(self, call: Arrangement, launches: Sequence[tuple[Kernel, int]]) -> None:
+        """`launches` are the kernels to run, in order, each with its grid."""
         views = list(call.views.values())
         refuse_overlap(views, [view for name, view in call.views.items() if name == "out" or name in _POOLS])
         scalars = dict(call.scalars)
         for name, view in call.views.items():
             scalars |= {stride_name(name, axis): stride * (size > 1) for axis, (size, stride) in enumerate(view.axes)}
-        sizes, rows = [view.span for view in views], grid_rows(signature, call.rules.rows)
-        self._launches = [
-            call.runtime.bind(kernel, rows * per_row, scalars, sizes) for kernel, per_row in launches if rows
-        ]
+        sizes = [view.span for view in views]
+        self._launches = [call.runtime.bind(kernel, grid, scalars, sizes) for kernel, grid in launches if grid]
+        spans = (-(-call.views[name].span // _LINE_BYTES) * _LINE_BYTES for name in call.workspace)
+        *self._workspace_offsets, self._workspace_bytes = itertools.accumulate(spans, initial=0)
         self._rules, self._reads_indices = call.rules, not call.runtime.target.is_gpu
         self._out = call.out_shape, call.out_dtype, torch.device(call.runtime.device)
 
-    def run(self, addresses: list[int], out: Tensor | None, indices: tuple[Any, Any, Any], validate: bool) -> Tensor:
+    def run(self, addresses: list[int], out: Tensor | None, indices: tuple[Any, ...], validate: bool) -> Tensor:
         """`addresses` starts with that of `out`, if there is one."""
         if validate or self._reads_indices:
             self._rules.check(*indices, races=validate)
@@ -79,6 +82,9 @@ class Plan:
             addresses.insert(0, out.data_ptr())
             if not addresses[0] and out.numel():
                 raise TypeError("the output is a tensor without memory, as a fake mode makes; a call needs real ones")
+        if self._workspace_offsets:
+            workspace = torch.empty(self._workspace_bytes, dtype=torch.uint8, device=self._out[2])
+            addresses += [workspace.data_ptr() + offset for offset in self._workspace_offsets]
         for launch in self._launches:
             launch(addresses)
         return out

@@ -72,8 +72,8 @@ def input_operand(view: View, *, is_vector: bool, dense: bool) -> Operand:
     return Operand(view.dtype, (*[None] * (len(view.shape) - 1), last), aligned=is_vector and dense, compact=dense)
 
 
-def is_dense(view: View, *, is_vector: bool, needs_alignment: bool) -> bool:
-    if view.span >= 1 << 31:
+def is_dense(view: View, *, is_vector: bool, needs_alignment: bool, any_span: bool = False) -> bool:
+    if view.span >= 1 << 31 and not any_span:
         return False
     if not is_vector:
         return True

@@ -15,6 +15,7 @@ from deltawave.runtime.interface import Launch, pack_arguments
 # From cuda.h.
 _COMPUTE_CAPABILITY_MAJOR, _COMPUTE_CAPABILITY_MINOR = 75, 76
 _JIT_ERROR_LOG_BUFFER, _JIT_ERROR_LOG_BUFFER_SIZE = 5, 6
+_MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
 _CLUSTER_DIMENSION, _PROGRAMMATIC_STREAM_SERIALIZATION = 4, 6
 _PARAM_END, _PARAM_BUFFER_POINTER, _PARAM_BUFFER_SIZE = 0, 1, 2
 
@@ -76,6 +77,9 @@ class CudaDevice:
     ) -> Launch:
         """Build the driver's structures once, so that a launch only fills in the addresses and the stream."""
         config = _launch_config(kernel, grid)
+        if config.shared_bytes:
+            with self._current():
+                self._call("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_SIZE_BYTES, config.shared_bytes)
         arguments = ctypes.create_string_buffer(pack_arguments(kernel, scalars), kernel.arguments.size)
         size = c_size_t(len(arguments))
         fields = _PARAM_BUFFER_POINTER, ctypes.cast(arguments, c_void_p), _PARAM_BUFFER_SIZE
@@ -128,4 +132,4 @@ def _launch_config(kernel: Kernel, grid: int) -> _LaunchConfig:
     if kernel.cluster > 1:
         attributes.append(_LaunchAttribute(_CLUSTER_DIMENSION, 0, (kernel.cluster, 1, 1)))
     array = (_LaunchAttribute * len(attributes))(*attributes)
-    return _LaunchConfig((grid, 1, 1), (kernel.threads, 1, 1), 0, None, array, len(attributes))
+    return _LaunchConfig((grid, 1, 1), (kernel.threads, 1, 1), kernel.dynamic_shared_bytes, None, array, len(attributes))

@@ -25,3 +25,8 @@ def head_error(got: Tensor, want: Tensor) -> float:
 def limit(dtype: torch.dtype) -> float:
     """The most that decode may be off in a result of this type."""
     return 1e-5 if dtype is torch.float32 else 4e-3
+
+
+def prefill_limit(*dtypes: torch.dtype) -> float:
+    """The most that prefill may be off, given the types of its inputs and of the result."""
+    return 1e-4 if set(dtypes) == {torch.float32} else 1e-2

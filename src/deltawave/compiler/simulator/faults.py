@@ -39,9 +39,10 @@ class Touch:
     threads: NDArray[np.int64]
     barriers: NDArray[np.int64]
     cluster_barriers: NDArray[np.int64]
+    wave_barriers: NDArray[np.int64]
 
 
-def check_races(touches: list[Touch], kernel: Kernel) -> None:
+def check_races(touches: list[Touch], kernel: Kernel, *, is_shared: bool = False) -> None:
     """Two threads race if they touch one byte, one of them writes, and no barrier that both pass lies between."""
     if not any(touch.writes for touch in touches):
         return
@@ -55,7 +56,10 @@ def check_races(touches: list[Touch], kernel: Kernel) -> None:
     writes = np.array([touch.writes for touch in touches])[source]
     thread, barriers, cluster_barriers = column("threads"), column("barriers"), column("cluster_barriers")
     group = thread // kernel.threads
-    cluster = group // kernel.cluster
+    cluster, wave = group // kernel.cluster, thread // kernel.target.wave_size
+    wave_barriers = column("wave_barriers")
+    if is_shared:  # It has one workgroup, so a barrier makes it as good as new, and far fewer pairs need a look.
+        cell = cell * (barriers.max(initial=0) + 1) + barriers
 
     order = np.argsort(cell, kind="stable")
     writers = order[writes[order]]
@@ -68,6 +72,7 @@ def check_races(touches: list[Touch], kernel: Kernel) -> None:
         other = order[np.repeat(first[start : start + step] - (count.cumsum() - count), count) + np.arange(count.sum())]
         ordered = thread[writer] == thread[other]
         ordered |= (group[writer] == group[other]) & (barriers[writer] != barriers[other])
+        ordered |= is_shared & (wave[writer] == wave[other]) & (wave_barriers[writer] != wave_barriers[other])
         read_earlier = ~writes[other] & (cluster_barriers[other] < cluster_barriers[writer])
         ordered |= (cluster[writer] == cluster[other]) & read_earlier
         if not ordered.all():

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
+from typing import TypeAlias
 
 import numpy as np
 
 from deltawave.compiler.ir import BF16, Buffer, Kernel, Op, walk
+from deltawave.compiler.simulator import matrix
 from deltawave.compiler.simulator.faults import KernelFault, Touch, check_dependent_launch, check_races
 from deltawave.compiler.simulator.memory import NUMPY_TYPES, Array, Memory
+
+Running: TypeAlias = Generator[None, None, bool]
+"""Operations under way. They pause at each handover, and end by saying whether any lane ran."""
 
 _THREADS_AT_ONCE = 1 << 15
 _TINY = np.finfo(np.float32).tiny
@@ -17,6 +22,10 @@ _TINY = np.finfo(np.float32).tiny
 def _flush(x: Array) -> Array:
     """A GPU's approximations take and give no subnormal numbers."""
     return np.where(abs(x) < _TINY, x * 0, x)
+
+
+def _widen(bfloats: Array) -> Array:
+    return (bfloats.astype(np.uint32) << 16).view(np.float32)
 
 
 _ELEMENTWISE: dict[str, Callable[..., Array]] = {
@@ -56,9 +65,9 @@ def simulate(kernel: Kernel, grid: int, regions: Sequence[tuple[int, int]], scal
         groups = range(first, min(grid, first + batch))
         shared = {buffer: Memory.of_workgroups(buffer, len(groups)) for buffer in kernel.shared}
         with np.errstate(all="ignore"):
-            _Workgroups(kernel, groups, memories | shared, watched, scalars).run(kernel.body)
+            _Workgroups(kernel, groups, memories | shared, watched, scalars).run()
         for memory in shared.values():
-            check_races(memory.touches, kernel)
+            check_races(memory.touches, kernel, is_shared=True)
     for memory in written:
         check_races([touch for other in memories.values() if other.overlaps(memory) for touch in other.touches], kernel)
 
@@ -77,17 +86,35 @@ class _Workgroups:
         self.kernel, self.memories, self.watched, self.scalars = kernel, memories, watched, scalars
         self.threads = np.arange(groups.start * kernel.threads, groups.stop * kernel.threads)
         self.running: Array = np.ones(len(self.threads), bool)
-        self.barriers, self.cluster_barriers = np.zeros_like(self.threads), np.zeros_like(self.threads)
+        self.barriers = self.cluster_barriers = self.wave_barriers = np.zeros_like(self.threads)
         self.values: dict[Op, Array] = {}
+        self.roles: list[tuple[Running, Array]] = []
 
-    def run(self, ops: Sequence[Op]) -> None:
+    def run(self) -> None:
+        for _ in self._run(self.kernel.body):
+            raise KernelFault("a handover lies outside any role")
+        while self.roles:
+            paused, arrived = [], np.zeros_like(self.running)
+            for role, self.running in self.roles:
+                for _ in role:
+                    paused.append((role, self.running))
+                    arrived |= self.running
+                    break
+            self.roles, self.running = paused, arrived
+            self._barrier()
+
+    def _run(self, ops: Sequence[Op]) -> Running:
         for op in ops:
             args = [self.values[arg] for arg in op.args]
-            result = (
-                _ELEMENTWISE[op.code](*args) if op.code in _ELEMENTWISE else getattr(self, f"_{op.code}")(op, *args)
-            )
-            if result is not None:
+            if op.code in _ELEMENTWISE:
+                self.values[op] = _ELEMENTWISE[op.code](*args)
+            elif op.code in ("when", "loop"):
+                yield from getattr(self, f"_{op.code}")(op, *args)
+            elif op.code == "handover":
+                yield
+            elif (result := getattr(self, f"_{op.code}")(op, *args)) is not None:
                 self.values[op] = result
+        return True
 
     def _const(self, op: Op, number: float | None = None) -> Array:
         element = np.array(op.attr if number is None else number, NUMPY_TYPES[op.dtype])
@@ -113,7 +140,7 @@ class _Workgroups:
 
     def _convert(self, op: Op, x: Array) -> Array:
         if op.args[0].dtype is BF16:
-            return (x.astype(np.uint32) << 16).view(np.float32)
+            return _widen(x)
         if op.dtype is BF16:
             bits = x.view(np.uint32)
             return np.where(np.isnan(x), 0x7FFF, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16)
@@ -123,6 +150,10 @@ class _Workgroups:
         wave = self.kernel.target.wave_size
         self._require_together(wave, "a cross-lane operation")
         return x.reshape(-1, wave, op.width)[:, [op.attr.source(lane) for lane in range(wave)]].reshape(x.shape)
+
+    def _mma(self, op: Op, a: Array, b: Array, c: Array) -> Array:
+        self._require_together(self.kernel.target.wave_size, "a matrix operation")
+        return matrix.execute(op.attr, *(_widen(x) if op.args[0].dtype is BF16 else x for x in (a, b)), c)
 
     def _load(self, op: Op, offset: Array, mask: Array) -> Array:
         lanes, cells = self._touch(op, offset, mask)
@@ -143,7 +174,7 @@ class _Workgroups:
         offsets = offset[lanes, 0].astype(np.int64) + access.displacement
         cells = memory.locate(op.code, access, offsets, lanes // self.kernel.threads)
         if op.code != "prefetch" and access.buffer in self.watched:
-            who = self.threads[lanes], self.barriers[lanes], self.cluster_barriers[lanes]
+            who = (x[lanes] for x in (self.threads, self.barriers, self.cluster_barriers, self.wave_barriers))
             touch = Touch(access.buffer.name, op.code == "store", access.size, memory.addresses(cells), *who)
             memory.touches.append(touch)
         return lanes, cells
@@ -157,21 +188,29 @@ class _Workgroups:
     def _set(self, op: Op, cell: Array, value: Array) -> None:
         self.values[op.args[0]] = np.where(self.running[:, None], value, cell)
 
-    def _when(self, op: Op, condition: Array) -> bool:
+    def _when(self, op: Op, condition: Array) -> Running:
         outer = self.running
         self.running = outer & condition[:, 0]
-        entered = bool(self.running.any())
-        if entered:
-            self.run(op.body)
+        entered = bool(self.running.any()) and (yield from self._run(op.body))
         self.running = outer
         return entered
 
-    def _loop(self, op: Op, start: Array, stop: Array) -> None:
+    def _loop(self, op: Op, start: Array, stop: Array) -> Running:
         self.values[op] = start
-        while self._when(op, self.values[op] < stop):
+        while (yield from self._when(op, self.values[op] < stop)):
             self.values[op] = self.values[op] + op.attr
+        return True
 
-    def _barrier(self, op: Op) -> None:
+    def _role(self, op: Op, condition: Array) -> None:
+        members = self.running & condition[:, 0]
+        self.roles += [(self._run(op.body), members)] * bool(members.any())
+        self.running = self.running & ~members
+
+    def _wave_barrier(self, op: Op) -> None:
+        self._require_together(self.kernel.target.wave_size, "a wave's barrier")
+        self.wave_barriers = self.wave_barriers + self.running
+
+    def _barrier(self, op: Op | None = None) -> None:
         self._require_together(self.kernel.threads, "a barrier")
         self.barriers = self.barriers + self.running
 

@@ -39,7 +39,7 @@ class Memory:
 
     @staticmethod
     def of_workgroups(buffer: Buffer, count: int) -> Memory:
-        padded = -(-buffer.length // 8) * 8  # Each copy starts on a 16-byte boundary, as on hardware.
+        padded = buffer.size // buffer.dtype.size
         return Memory(buffer, np.zeros(count * padded, NUMPY_TYPES[buffer.dtype]), padded)
 
     def overlaps(self, other: Memory) -> bool:

@@ -10,9 +10,8 @@ from deltawave.compiler.ir import F32, Kernel
 from deltawave.compiler.targets import Target
 from deltawave.compiler.tensor import Tensor
 from deltawave.compiler.trace import Trace
-from deltawave.compiler.values import Value, as_value
 from deltawave.kernels.arguments import Head, LayerArguments
-from deltawave.kernels.cpu.staging import Staged, vector_width
+from deltawave.kernels.cpu.staging import Staged, fill_outputs, store_outputs, vector_width
 from deltawave.kernels.cpu.sweep import Sweep
 from deltawave.kernels.request import LayerSignature, Request
 from deltawave.kernels.rows import Row, locate_row
@@ -34,9 +33,7 @@ def decode_kernel(signature: LayerSignature, target: Target) -> Kernel:
         args = LayerArguments(signature)
         row, number = locate_row(args, group_id() // tasks), group_id() % tasks * heads_per_task
         head = Head(args, row.number, 0, number // request.group, number % request.group)
-        if isinstance(row.live, Value):
-            with when(~row.live):
-                _fill_outputs(head, row, heads_per_task)
+        fill_outputs(head, row, heads_per_task)
         with when(row.live):
             if signature.tokens == "one":
                 _one_token(head, replace(row, live=True), heads_per_task)
@@ -56,7 +53,7 @@ def _one_token(first_head: Head, row: Row, heads: int) -> None:
             following, group = head.number + 1, args.request.group
             staged.prefetch(replace(head, key_head=following // group, member=following % group))
         Sweep(staged, source, destination, size, row.stores).run()
-        staged.store_outputs(head, 0, size)
+        store_outputs(head, staged.values, 0, size)
 
 
 def _many_tokens(head: Head, row: Row) -> None:
@@ -75,7 +72,7 @@ def _many_tokens(head: Head, row: Row) -> None:
             staged = Staged(current, row)
             staged.load_head(current, first, rows)
             Sweep(staged, slab, slab, rows, stores=True).run()
-            staged.store_outputs(current, first, rows)
+            store_outputs(current, staged.values, first, rows)
         with when(row.stores):
             # Rounded as a single token's sweep rounds it, so that both give the same bits.
             destination = args.destination("state")[row.write, head.number].starting_at(first)
@@ -90,10 +87,3 @@ def _copy(request: Request, source: Tensor, destination: Tensor, rows: int, *, q
     with loop(0, lines) as line, loop(0, length, width) as start:
         value = source[line].starting_at(start).load(width).to(destination.dtype, quiet_nans=quiet_nans)
         destination[line].starting_at(start).store(value)
-
-
-def _fill_outputs(head: Head, row: Row, heads: int) -> None:
-    with loop(row.first_token, row.stop_token) as token, loop(0, heads) as member:
-        out = replace(head, token=token, member=head.member + member)["out"]
-        with loop(0, head.args.request.value_dim) as channel:
-            out[channel].store(as_value(row.filler, F32))

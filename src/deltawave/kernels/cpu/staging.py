@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
-from deltawave.compiler.control import Cell, loop
+from deltawave.compiler.control import Cell, loop, when
 from deltawave.compiler.ir import F32
 from deltawave.compiler.maths import fma, sums
 from deltawave.compiler.tensor import Tensor, prefetching
 from deltawave.compiler.trace import current
-from deltawave.compiler.values import Index, Value, constant, select
+from deltawave.compiler.values import Index, Value, as_value, constant, select
 from deltawave.kernels import gate, norm
 from deltawave.kernels.arguments import Head
 from deltawave.kernels.conv import Window, load_input
@@ -80,20 +81,6 @@ class Staged:
     def decay(self, start: Index, width: int) -> Value:
         return self._decay.starting_at(start).load(width) if self._head_decay is None else self._head_decay
 
-    def store_outputs(self, head: Head, first: Index, count: int) -> None:
-        width = vector_width(count)
-        if self.request.norm:
-            squares = Cell(constant(0.0, F32, width))
-            with loop(0, count, width) as start:
-                o = self.values.starting_at(start).load(width)
-                squares.set(fma(o, o, squares.get()))
-            scale = norm.inverse_rms(sums([squares.get()]), count)
-        with loop(0, count, width) as start:
-            o = self.values.starting_at(start).load(width)
-            if self.request.norm:
-                o = o * scale * norm.gain(head, start, width)
-            head["out"].starting_at(first + start).store(o)
-
     def _take_input(self, head: Head, name: str, start: Index, width: int) -> Value:
         if not self.request.conv:
             return load_input(head, self._row, name, start, width)
@@ -101,3 +88,28 @@ class Staged:
         value = window.convolve()
         window.shift()
         return value
+
+
+def store_outputs(head: Head, values: Tensor, first: Index, count: int) -> None:
+    """`count` of a head's outputs from `first`, normalised if the layer has a norm."""
+    width = vector_width(count)
+    if head.args.request.norm:
+        squares = Cell(constant(0.0, F32, width))
+        with loop(0, count, width) as start:
+            o = values.starting_at(start).load(width)
+            squares.set(fma(o, o, squares.get()))
+        scale = norm.inverse_rms(sums([squares.get()]), count)
+    with loop(0, count, width) as start:
+        o = values.starting_at(start).load(width)
+        if head.args.request.norm:
+            o = o * scale * norm.gain(head, start, width)
+        head["out"].starting_at(first + start).store(o)
+
+
+def fill_outputs(head: Head, row: Row, heads: int) -> None:
+    """Those of a row that is not live."""
+    if isinstance(row.live, Value):
+        with when(~row.live), loop(row.first_token, row.stop_token) as token, loop(0, heads) as member:
+            out = replace(head, token=token, member=head.member + member)["out"]
+            with loop(0, head.args.request.value_dim) as channel:
+                out[channel].store(as_value(row.filler, F32))

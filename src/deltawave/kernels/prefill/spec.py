@@ -1,0 +1,123 @@
+"""The chunked kernel's tiles, the one rule of which are legal, and the geometry that follows from one."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, TypeAlias
+
+from deltawave.compiler.ir import BF16, F32, DType
+from deltawave.compiler.matrix import SIDE, instruction
+from deltawave.compiler.targets import Target
+from deltawave.kernels.request import Request
+
+CHUNK = SIDE
+BLOCK = 2 * SIDE
+"""The key channels that are loaded together: two tiles, so that a lane's share of a token is 16 bytes."""
+MAX_STRENGTH = 1.25
+"""Up to this beta |k|^2, single bf16 operands keep the error under 5e-3 on any keys. At 2 they lose all digits."""
+PADDED = SIDE + 4
+"""The length of a scratch matrix's rows, at which the lanes' rows fall into different banks."""
+
+Precision: TypeAlias = Literal["single", "split"]
+"""Whether the scan's operands are one bf16 number each, or a high and a low one."""
+
+
+class ChunkTile(NamedTuple):
+    preparers: int
+    """NP: waves that prepare, one chunk each at a time."""
+    row_tiles: int
+    """RT: tiles of 16 rows of the state in each wave that scans."""
+    parts: int
+    """BPV: workgroups that share a head, each with its own rows. Each prepares every chunk."""
+
+
+TILE_AXES = {"NP": (1, 2, 3, 4, 5, 6), "RT": (1, 2), "BPV": (1, 2, 4, 8, 16)}
+TILES = tuple(itertools.starmap(ChunkTile, itertools.product(*TILE_AXES.values())))
+
+_REGISTERS_BESIDE_STATE = 72
+_PREPARER_REGISTERS = 160
+
+
+@dataclass(frozen=True)
+class ChunkSpec:
+    request: Request
+    target: Target
+    tile: ChunkTile
+    precision: Precision = "single"
+    inputs: tuple[DType, DType, DType] = (BF16, BF16, BF16)
+    """The types in which q, k and v reach this kernel."""
+
+    @property
+    def scanners(self) -> int:
+        return math.ceil(self.request.value_dim / (self.tile.parts * self.tile.row_tiles * SIDE))
+
+    @property
+    def span(self) -> int:
+        """A workgroup's rows of the state."""
+        return self.scanners * self.tile.row_tiles * SIDE
+
+    @property
+    def threads(self) -> int:
+        return (self.scanners + self.tile.preparers) * self.target.wave_size
+
+    @property
+    def groups_per_row(self) -> int:
+        return self.request.value_heads * self.tile.parts
+
+    @property
+    def blocks(self) -> int:
+        return math.ceil(self.request.key_dim / BLOCK)
+
+    @property
+    def pieces(self) -> int:
+        """Into how many bf16 numbers the scan's operands are split. Z always has two: see `Handoff`."""
+        return 1 if self.precision == "single" else 2
+
+    def is_exact(self, name: str) -> bool:
+        """Whether q or k reaches the matrix instructions as it is stored."""
+        return self.request.kind == "gdn" and self.inputs["qk".index(name)] is BF16
+
+    def pieces_of(self, name: str) -> int:
+        return 1 if self.is_exact(name) else self.pieces
+
+    @property
+    def value_pitch(self) -> int:
+        """Of v's rows in shared memory: 32 bytes past a multiple of 64, so that four rows hit different banks."""
+        size = self.inputs[2].size
+        return ((self.span * size + 31) // 64 * 64 + 32) // size
+
+    @property
+    def shared_bytes(self) -> int:
+        tiles = 2 * self.blocks * (self.pieces_of("q") + self.pieces_of("k") + 2) + self.pieces
+        decays = self.blocks * BLOCK if self.request.kind == "kda" else 4
+        chunk = tiles * SIDE * SIDE * BF16.size + CHUNK * self.value_pitch * self.inputs[2].size
+        chunk += (2 * CHUNK + decays) * F32.size
+        scratch = (3 * SIDE * PADDED + 2 * CHUNK + 4) * F32.size
+        return self.tile.preparers * (2 * chunk + scratch)
+
+    @property
+    def lacks_instruction(self) -> bool:
+        return instruction(self.target) is None
+
+    @property
+    def refusal(self) -> str | None:
+        """Why the tile cannot run the request, or None if it can."""
+        target, tile = self.target, self.tile
+        for (name, values), value in zip(TILE_AXES.items(), tile, strict=True):
+            if value not in values:
+                return f"{name} is {value}; it needs to be one of {', '.join(map(str, values))}"
+        if instruction(target) is None:
+            return f"{target.name} has no matrix instruction that deltawave uses"
+        if (tile.parts - 1) * self.span >= self.request.value_dim:
+            return f"with BPV {tile.parts}, a workgroup would have none of the {self.request.value_dim} rows"
+        state = tile.row_tiles * SIDE * self.blocks * BLOCK // target.wave_size
+        needed = max(state + _REGISTERS_BESIDE_STATE, _PREPARER_REGISTERS * 32 // target.wave_size)
+        resident = 4 * target.wave_size * math.ceil(self.threads / (4 * target.wave_size))  # Over four SIMD units.
+        available = min(target.lane_registers, target.workgroup_registers // resident)
+        if self.threads > target.max_threads or needed > available:
+            return f"each of {self.threads} threads needs about {needed} registers, and can have {available}"
+        if self.shared_bytes > target.shared_bytes:
+            return f"it needs {self.shared_bytes} bytes of shared memory, and {target.name} has {target.shared_bytes}"
+        return None
