@@ -171,6 +171,7 @@ def test_the_state_moves_once_by_sixteen_bytes_with_the_loads_first(kind, mode, 
     else:
         barriers = positions(code, "s_barrier")
         assert len(barriers) == 2
+        assert [code[i].split()[0] for i in positions(code, "ds_(swizzle|bp)")] == ["ds_swizzle_b32", "ds_bpermute_b32"]
         assert not positions(code[: barriers[0]], r"s_waitcnt vmcnt\(0\)")  # The state is still on its way.
 
 

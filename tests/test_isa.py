@@ -128,5 +128,5 @@ def test_all_of_a_targets_lds_compiles_and_more_is_refused(target):
 
     code = codegen.compile_kernel(kernel(target.shared_bytes // 4))
     assert code_object.resources(code)["lds_bytes"] == target.shared_bytes
-    with pytest.raises(ValueError, match=f"bytes of LDS; {target.name} has {target.shared_bytes}"):
+    with pytest.raises(ValueError, match=f"bytes of shared memory; {target.name} has {target.shared_bytes}"):
         codegen.compile_kernel(kernel(target.shared_bytes // 4 + 1))

@@ -45,11 +45,8 @@ BFLOAT = _BFloat()
 
 class AmdgpuLowering(Lowering):
     def define_entry(self) -> None:
-        kernel, target = self.kernel, self.kernel.target
-        table.require_target(target)
-        lds_bytes = sum(-(-buffer.length * buffer.dtype.size // 16) * 16 for buffer in kernel.shared)
-        if lds_bytes > target.shared_bytes:
-            raise ValueError(f"{kernel.name} needs {lds_bytes} bytes of LDS; {target.name} has {target.shared_bytes}")
+        kernel = self.kernel
+        table.require_target(kernel.target)
         parameters = [ll.PointerType(addrspace=_GLOBAL)] * len(kernel.buffers)
         parameters += [llvm_type(dtype) for _, dtype in kernel.scalars]
         function = ll.Function(self.module, ll.FunctionType(VOID, parameters), kernel.name)

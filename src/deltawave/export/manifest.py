@@ -64,6 +64,7 @@ def _launch(step: Step) -> tuple[dict[str, Any], dict[str, bytes]]:
         launch |= code_object.resources(code)
     else:
         launch |= {"cluster": kernel.cluster, "dependent_launch": kernel.awaits_predecessor}
+        launch |= {"dynamic_shared_bytes": kernel.dynamic_shared_bytes}
     return launch | {"argument_bytes": kernel.arguments.size, "arguments": _arguments(step)}, files
 
 
