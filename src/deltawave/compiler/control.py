@@ -14,6 +14,11 @@ def thread_id() -> Value:
     return emit("thread_id", (), I32)
 
 
+def wave_id() -> Value:
+    """`thread_id() // wave_size`, in a way that shows the back end that a whole wave agrees on it."""
+    return emit("wave_id", [thread_id() // current().target.wave_size], I32)
+
+
 def group_id() -> Value:
     """The workgroup's place in the one-dimensional grid; on the CPU, the task's."""
     return emit("group_id", (), I32)
@@ -69,9 +74,9 @@ def barrier() -> None:
     emit("barrier")
 
 
-def handover() -> None:
-    """A `barrier` that each role reaches at a place of its own."""
-    emit("handover")
+def handover(*, gives_panels: bool = False) -> None:
+    """A `barrier` that each role reaches at a place of its own. A role that has stored to a `Panel` must say so."""
+    emit("handover", attr=gives_panels)
 
 
 def wave_barrier() -> None:
@@ -82,6 +87,16 @@ def wave_barrier() -> None:
 def cluster_barrier() -> None:
     """A `barrier` that also orders the cluster's earlier loads before its later stores. It publishes no store."""
     emit("cluster_barrier")
+
+
+def X(name):  # TEMP
+    import os
+    return name in os.environ.get("X", "").split()
+
+
+def schedule_fence() -> None:
+    """Keep the back end from moving instructions across this point."""
+    emit("schedule_fence")
 
 
 def release_successor() -> None:

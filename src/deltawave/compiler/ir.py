@@ -45,6 +45,7 @@ class Buffer:
     space: Literal["global", "shared"] = "global"
     """Global buffers are arguments. Shared ones belong to a workgroup, or on the CPU to a task."""
     length: int = 0
+    alignment: int = 16
 
     @property
     def size(self) -> int:
@@ -64,6 +65,18 @@ class Access:
     @property
     def size(self) -> int:
         return self.width * self.buffer.dtype.size
+
+
+@dataclass(frozen=True)
+class Wgmma:
+    """The constant part of a batch of them. Its operands are an offset, each one's A, and the accumulators if any."""
+
+    buffer: Buffer
+    displacements: tuple[int, ...]
+    """Of each one's B, which has the 64-byte swizzle and 512 bytes from one eight rows to the next."""
+    transposed: bool
+    block_stride: int
+    """If transposed: the elements from one 32 columns to the next."""
 
 
 @dataclass(eq=False)
@@ -116,7 +129,8 @@ class Kernel:
     @cached_property
     def shared(self) -> tuple[Buffer, ...]:
         used = (op.attr.buffer for op in walk(self.body) if isinstance(op.attr, Access))
-        return tuple(dict.fromkeys(buffer for buffer in used if buffer.space == "shared"))
+        shared = dict.fromkeys(buffer for buffer in used if buffer.space == "shared")
+        return tuple(sorted(shared, key=lambda buffer: -buffer.alignment))
 
     @property
     def shared_bytes(self) -> int:

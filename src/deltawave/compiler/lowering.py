@@ -121,6 +121,9 @@ class Lowering(ABC):
     def lower_scalar(self, op: Op) -> LLValue:
         return self.scalars[op.attr]
 
+    def lower_wave_id(self, op: Op, wave: LLValue) -> LLValue:
+        return wave
+
     def lower_take(self, op: Op, vector: LLValue) -> LLValue:
         return self.take(vector, op.attr)
 

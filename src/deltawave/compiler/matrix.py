@@ -8,11 +8,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 from deltawave.compiler.control import thread_id
 from deltawave.compiler.ir import BF16, F32, DType
 from deltawave.compiler.trace import current
-from deltawave.compiler.values import Value, concat, constant, emit, select
+from deltawave.compiler.values import Value, concat, constant, emit
+
+_Index = TypeVar("_Index", Value, int)
 
 SIDE = 16
 COLUMNS = 4
@@ -43,6 +46,25 @@ class Place:
     def width(self) -> int:
         return self.rows * COLUMNS
 
+    def position(self, index: _Index) -> _Index:
+        """Where hardware has a row or a column. NVIDIA gives a lane n and n + 8, which we call 2n and 2n + 1."""
+        return index if self.rows == 1 else index // 2 + index % 2 * 8
+
+    @property
+    def hardware_order(self) -> list[int]:
+        """A lane's elements, with each row's columns sorted by `position`."""
+        return [row * COLUMNS + j for row in range(self.rows) for j in sorted(range(COLUMNS), key=self.position)]
+
+    @property
+    def column_runs(self) -> list[tuple[Value, slice]]:
+        """Each run of a lane's columns whose positions are adjacent: the first of those, and which columns they are."""
+        return [(self.column // self.rows + 8 * i, slice(i, None, self.rows)) for i in range(self.rows)]
+
+    @staticmethod
+    def as_left_operand(x: Value) -> Value:
+        """NVIDIA's registers alternate between a lane's two rows."""
+        return concat(x[start : start + 2] for start in (0, 4, 2, 6))
+
     def zeros(self) -> Value:
         return constant(0.0, F32, self.width)
 
@@ -64,11 +86,10 @@ def multiply(x: Value, y: Value, c: Value) -> Value:
         raise ValueError(f"{target.name} has no matrix instruction that deltawave uses")
     if instruction(target) == "mfma":
         # Its result has four adjacent rows in a lane, so we ask for the transpose, y @ x.T.
-        return emit("mma", [y, x, c], F32, COLUMNS, instruction(target))
-    # Hardware gives a lane the indices n and n + 8, which we call 2n and 2n + 1. One instruction takes eight of y's
-    # rows: the even ones, and then the odd.
-    a = concat(x[start : start + 2] for start in (0, 4, 2, 6))
-    halves = [emit("mma", [a, y[4 * odd : 4 * odd + 4], c[odd::2]], F32, 4, instruction(target)) for odd in range(2)]
+        return emit("mma", [y, x, c], F32, COLUMNS, "mfma")
+    # One instruction takes eight of y's rows: the even ones, and then the odd.
+    a = Place.here().as_left_operand(x)
+    halves = [emit("mma", [a, y[4 * odd : 4 * odd + 4], c[odd::2]], F32, 4, "mma.sync") for odd in range(2)]
     return concat(half[i] for i in range(4) for half in halves)
 
 
@@ -83,13 +104,6 @@ def multiply_split(xs: Sequence[Value], ys: Sequence[Value], c: Value) -> Value:
     for x, y in [(xs[0], y) for y in ys] + [(x, ys[0]) for x in xs[1:]]:
         c = multiply(x, y, c)
     return c
-
-
-def transpose(x: Value) -> Value:
-    """As `identity @ x.T`, which is exact."""
-    place = Place.here()
-    identity = place.tile(lambda row, column: select(row.equals(column), 1.0, 0.0))
-    return multiply(identity.to(x.dtype), x, place.zeros()).to(x.dtype)
 
 
 def instruction(target):  # TEMP

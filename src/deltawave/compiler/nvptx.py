@@ -22,6 +22,7 @@ from deltawave.compiler.lowering import (
 )
 
 _GLOBAL, _SHARED = 1, 3
+_SWIZZLE_64B = 2
 _CACHE_OPERATORS = {"default": "", "streaming": ".cs", "uncached": ".cg"}
 _CONSTRAINTS = {"i1": "b", "i16": "h", "i32": "r", "float": "f"}
 
@@ -45,9 +46,9 @@ class NvptxLowering(Lowering):
         self.builder.ret_void()
 
     def _place_shared(self) -> None:
-        def variable(name: str, array: LLType) -> LLValue:
+        def variable(name: str, array: LLType, alignment: int) -> LLValue:
             declared = ll.GlobalVariable(self.module, array, name, addrspace=_SHARED)
-            declared.align, declared.type = 16, ll.PointerType(addrspace=_SHARED)
+            declared.align, declared.type = alignment, ll.PointerType(addrspace=_SHARED)
             if array.count:
                 declared.linkage, declared.initializer = "internal", array(ll.Undefined)
             return declared
@@ -55,10 +56,10 @@ class NvptxLowering(Lowering):
         if not self.kernel.dynamic_shared_bytes:
             for buffer in self.kernel.shared:
                 array = ll.ArrayType(llvm_type(buffer.dtype), buffer.length)
-                self.bases[buffer] = variable(f"shared_{buffer.name}", array)
+                self.bases[buffer] = variable(f"shared_{buffer.name}", array, buffer.alignment)
             return
         byte = ll.IntType(8)
-        free = variable("dynamic_shared", ll.ArrayType(byte, 0))
+        free = variable("dynamic_shared", ll.ArrayType(byte, 0), self.kernel.shared[0].alignment)
         for buffer in self.kernel.shared:
             self.bases[buffer], free = free, self.builder.gep(free, [INT32(buffer.size)], source_etype=byte)
 
@@ -87,6 +88,9 @@ class NvptxLowering(Lowering):
     def lower_thread_id(self, op: Op) -> LLValue:
         return self.call("llvm.nvvm.read.ptx.sreg.tid.x", INT32)
 
+    def lower_wave_id(self, op: Op, wave: LLValue) -> LLValue:
+        return self.call("llvm.nvvm.shfl.sync.idx.i32", INT32, INT32(-1), wave, INT32(0), INT32(31))
+
     def lower_group_id(self, op: Op) -> LLValue:
         return self.call("llvm.nvvm.read.ptx.sreg.ctaid.x", INT32)
 
@@ -107,6 +111,8 @@ class NvptxLowering(Lowering):
         self.call("llvm.nvvm.barrier0", VOID)
 
     def lower_handover(self, op: Op) -> None:
+        if op.attr and self.kernel.target.llvm_cpu == "sm_90a":  # wgmma reads shared memory by another path than the one that wrote it.
+            self._effect("fence.proxy.async.shared::cta;", VOID)
         # `bar.sync` would promise that all threads are at this very instruction.
         self._effect("barrier.sync 0;", VOID).attributes.add("convergent")
 
@@ -114,13 +120,54 @@ class NvptxLowering(Lowering):
         self._effect("bar.warp.sync -1;", VOID).attributes.add("convergent")
 
     def lower_mma(self, op: Op, a: LLValue, b: LLValue, c: LLValue) -> LLValue:
-        words = [w for x in (a, b) for w in self._elements(self.builder.bitcast(x, vector_of(INT32, width_of(x) // 2)))]
+        words = self._pairs(a) + self._pairs(b)
         kind = op.args[0].dtype.value
         registers = ", ".join(_register_list(*span) for span in ((0, 4), (4, 4), (8, 2), (10, 4)))
         text = f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32 {registers};"
-        result = self._asm(text, ll.LiteralStructType([FLOAT] * 4), *words, *self._elements(c))
+        return self._together(text, FLOAT, 4, *words, *self._elements(c), touches_memory=False)
+
+    def lower_ldmatrix(self, op: Op, offset: LLValue, mask: LLValue) -> LLValue:
+        text = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * (op.code != 'ldmatrix')}.shared.b16 {_register_list(0, 4)}, [$4];"
+        address = self.builder.ptrtoint(self.address(op.attr, offset), INT32)
+        return self.builder.bitcast(self._together(text, INT32, 4, address), llvm_type(op.dtype, op.width))
+
+    lower_ldmatrix_trans = lower_ldmatrix
+
+    def lower_wgmma(self, op: Op, offset: LLValue, *operands: LLValue) -> LLValue:
+        """One piece of assembly, so that nothing can come between the fence and the instructions that it covers."""
+        builder, batch, steps = self.builder, op.attr, len(op.attr.displacements)
+        totals = [element for vector in operands[steps:] for element in self._elements(vector)]
+        # A descriptor counts in 16 bytes: the address and the leading offset, and above them the stride and swizzle.
+        address = builder.ptrtoint(self.address(Access(batch.buffer, 0, 1), offset), INT32)
+        low = builder.and_(builder.lshr(address, INT32(4)), INT32(0x3FFF))
+        leading, high = batch.block_stride // 8 if batch.transposed else 1, 512 // 16 | _SWIZZLE_64B << 30
+        first = op.width + len(totals)
+        lines = ["{ .reg .b32 low; .reg .b64 descriptor; wgmma.fence.sync.aligned;"]
+        for step, displacement in enumerate(batch.displacements):
+            lines += [
+                f"add.s32 low, ${first}, {displacement // 8 + (leading << 16)}; mov.b64 descriptor, {{low, {high}}};",
+                f"wgmma.mma_async.sync.aligned.m64n{2 * op.width}k16.f32.bf16.bf16 {_register_list(0, op.width)},",
+                f"{_register_list(first + 1 + 4 * step, 4)}, descriptor, {int(bool(totals or step))}, 1, 1,",
+                f"{int(batch.transposed)};",
+            ]
+        text = " ".join([*lines, "wgmma.commit_group.sync.aligned; }"])
+        words = [word for a in operands[:steps] for word in self._pairs(a)]
+        return self._together(text, FLOAT, op.width, *totals, low, *words, tied=len(totals))
+
+    def lower_await_wgmma(self, op: Op, totals: LLValue) -> LLValue:
+        text = "wgmma.wait_group.sync.aligned 0;"
+        return self._together(text, FLOAT, op.width, *self._elements(totals), tied=op.width)
+
+    def _together(
+        self, text: str, element: LLType, count: int, *args: LLValue, touches_memory: bool = True, tied: int = 0
+    ) -> LLValue:
+        """An instruction that a whole wave executes at once, with a vector for its result."""
+        result = self._asm(text, ll.LiteralStructType([element] * count), *args, touches_memory=touches_memory, tied=tied)
         result.attributes.add("convergent")
-        return self.concat([self.builder.extract_value(result, i) for i in range(4)])
+        return self.concat([self.builder.extract_value(result, i) for i in range(count)])
+
+    def _pairs(self, halves: LLValue) -> list[LLValue]:
+        return self._elements(self.builder.bitcast(halves, vector_of(INT32, width_of(halves) // 2)))
 
     def lower_cluster_barrier(self, op: Op) -> None:
         # The workgroup's barrier settles its loads. A releasing arrival would add a fence across the whole chip.
@@ -165,8 +212,6 @@ class NvptxLowering(Lowering):
     def lower_prefetch(self, op: Op, offset: LLValue, mask: LLValue) -> None:
         if op.attr.width > 1:
             self._guarded(op, f"cp.async.bulk.prefetch.L2.global [$0], {op.attr.size};", offset, mask, [])
-        elif op.attr.hint == "uncached":
-            self._guarded(op, "prefetch.global.L2 [$0];", offset, mask, [])
         else:
             # `prefetch.global` sends a request for every lane. Loads coalesce, and a volatile one bypasses the L1.
             self._effect(
@@ -185,10 +230,12 @@ class NvptxLowering(Lowering):
     def _effect(self, text: str, result: LLType, *args: LLValue) -> LLValue:
         return self._asm(text, result, *args, touches_memory=True)
 
-    def _asm(self, text: str, result: LLType, *args: LLValue, touches_memory: bool = False) -> LLValue:
+    def _asm(self, text: str, result: LLType, *args: LLValue, touches_memory: bool = False, tied: int = 0) -> LLValue:
+        """The first `tied` arguments share their registers with the results."""
         results = [] if result == VOID else getattr(result, "elements", [result])
         constraints = [f"={_CONSTRAINTS[str(kind)]}" for kind in results]
-        constraints += ["l" if isinstance(arg.type, ll.PointerType) else _CONSTRAINTS[str(arg.type)] for arg in args]
+        constraints += map(str, range(tied))
+        constraints += ["l" if isinstance(x.type, ll.PointerType) else _CONSTRAINTS[str(x.type)] for x in args[tied:]]
         constraints += ["~{memory}"] if touches_memory else []
         signature = ll.FunctionType(result, [arg.type for arg in args])
         call = self.builder.asm(signature, text, ",".join(constraints), args, side_effect=touches_memory)

@@ -105,10 +105,6 @@ class Tensor:
         """Ask for `count` adjacent elements to be brought near. It may do nothing."""
         self._access("prefetch", count, mask, "default")
 
-    def prefetch_line(self, *, mask: Mask = True) -> None:
-        """Ask for the cache line of the first element. On a GPU, each lane should name another."""
-        self._access("prefetch", 1, mask, "uncached")
-
     def _runs(self, width: int) -> list[tuple[Tensor, int]]:
         """Split `width` elements into the widest accesses that the layout and the target allow."""
         if width == 1:

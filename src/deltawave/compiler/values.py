@@ -66,6 +66,9 @@ class Value:
     def __or__(self, other: Index) -> Value:
         return self if other is False else elementwise("or", self, other)
 
+    def __xor__(self, other: Index) -> Value:
+        return self if _is_int(other, 0) else elementwise("xor", self, other)
+
     def __invert__(self) -> Value:
         return elementwise("xor", self, True if self.dtype is BOOL else -1)
 

@@ -52,7 +52,7 @@ def choose_prefill(
 
 @functools.cache
 def _from_table(route: Route, target: Target) -> tuple[PrefillChoice, ...]:
-    bands = [(64, ChunkTile(4, 1, 2)), (None, ChunkTile(4, 2, 1))]
+    bands = [(64, ChunkTile(4, 1, 2, True)), (None, ChunkTile(4, 1, 1, True))]
     return tuple(PrefillChoice(route, _specs(route, target, tile, bands[-1][1]), n, "table") for n, tile in bands)
 
 
@@ -86,8 +86,8 @@ def _specs(route: Route, target: Target, tile: ChunkTile, for_redo: ChunkTile) -
 
         def distance(other: ChunkTile) -> tuple[float, ...]:
             unused = replace(spec, tile=other).span * other.parts / route.request.value_dim
-            gaps = [abs(math.log(x / y)) for x, y in zip(other, wanted, strict=True)]
-            return (2 * gaps[0] + 0.1 * gaps[1] + gaps[2] + math.log(unused), *gaps)
+            gaps = [abs(math.log(x / y)) for x, y in zip(other[:3], wanted[:3], strict=True)]
+            return (2 * gaps[0] + 0.1 * gaps[1] + gaps[2] + math.log(unused) + 0.5 * (other.wgmma != wanted.wgmma), *gaps)
 
         return spec if not spec.refusal else replace(spec, tile=min(legal_tiles(route, target, precision), key=distance))
 

@@ -10,17 +10,28 @@ from deltawave.kernels.arguments import Head
 
 def decay(head: Head, start: Index = 0, width: int = 1, mask: Mask = True) -> Value:
     """exp(g), for `width` key channels from `start`. GDN has one channel."""
+    a = head["a"].starting_at(start).load(width, mask=mask)
+    return decay_of(head, a, *load_parameters(head, start, width, mask))
+
+
+def load_parameters(head: Head, start: Index = 0, width: int = 1, mask: Mask = True) -> list[Value]:
     args = head.args
-    a = head["a"].starting_at(start).load(width, mask=mask).to(F32)
+    if args.signature.gate == "ready":
+        return []
+    return [args["A_log"][head.number].load(), args["dt_bias"][head.number].starting_at(start).load(width, mask=mask)]
+
+
+def decay_of(head: Head, a: Value, *parameters: Value) -> Value:
+    """The same, of values that were loaded earlier."""
+    args, a = head.args, a.to(F32)
     if args.signature.gate == "ready":
         return exp(a)
-    rate = exp(args["A_log"][head.number].load().to(F32))
-    x = a + args["dt_bias"][head.number].starting_at(start).load(width, mask=mask).to(F32)
+    rate, x = exp(parameters[0].to(F32)), a + parameters[1].to(F32)
     if args.signature.gate == "bounded":
         return exp2(scalar_argument("lower_bound", F32) * LOG2_E * sigmoid(rate * x))
     return exp2(rate * -LOG2_E * softplus(x))
 
 
-def beta(head: Head) -> Value:
-    b = head["b"].load().to(F32)
+def beta(head: Head, b: Value | None = None) -> Value:
+    b = (head["b"].load() if b is None else b).to(F32)
     return b if head.args.signature.gate == "ready" else scalar_argument("beta_scale", F32) * sigmoid(b)

@@ -28,11 +28,11 @@ class Step:
     k_dot_q: Value
 
     @staticmethod
-    def of(head: Head, q_dot_q: Value, k_dot_k: Value, k_dot_q: Value) -> Step:
+    def of(head: Head, q_dot_q: Value, k_dot_k: Value, k_dot_q: Value, b: Value | None = None) -> Step:
         c_q = c_k = constant(1.0, F32)
         if head.args.signature.l2norm:
             c_q, c_k = rsqrt(q_dot_q + _L2NORM_EPS), rsqrt(k_dot_k + _L2NORM_EPS)
-        return Step(c_k, c_k * gate.beta(head), scalar_argument("scale", F32) * c_q, k_dot_q)
+        return Step(c_k, c_k * gate.beta(head, b), scalar_argument("scale", F32) * c_q, k_dot_q)
 
     def update(self, v: Value, f_k: Value) -> Value:
         return self.write_scale * fma(-self.key_scale, f_k, v)

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Generator, Mapping, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
-from deltawave.compiler.ir import BF16, Buffer, Kernel, Op, walk
+from deltawave.compiler.ir import BF16, Access, Buffer, Kernel, Op, walk
 from deltawave.compiler.simulator import matrix
 from deltawave.compiler.simulator.faults import KernelFault, Touch, check_dependent_launch, check_races
 from deltawave.compiler.simulator.memory import NUMPY_TYPES, Array, Memory
 
 Running: TypeAlias = Generator[None, None, bool]
 """Operations under way. They pause at each handover, and end by saying whether any lane ran."""
+
+Pending: TypeAlias = Callable[[], Array]
 
 _THREADS_AT_ONCE = 1 << 15
 _TINY = np.finfo(np.float32).tiny
@@ -44,6 +46,7 @@ _ELEMENTWISE: dict[str, Callable[..., Array]] = {
     "le": np.less_equal,
     "eq": np.equal,
     "select": np.where,
+    "wave_id": np.asarray,
     "fma": lambda x, y, z: (x.astype(np.float64) * y + z).astype(np.float32),
     "exp2": lambda x: _flush(np.exp2(x)),
     "rcp": lambda x: _flush(1 / _flush(x)),
@@ -87,7 +90,7 @@ class _Workgroups:
         self.threads = np.arange(groups.start * kernel.threads, groups.stop * kernel.threads)
         self.running: Array = np.ones(len(self.threads), bool)
         self.barriers = self.cluster_barriers = self.wave_barriers = np.zeros_like(self.threads)
-        self.values: dict[Op, Array] = {}
+        self.values: dict[Op, Any] = {}
         self.roles: list[tuple[Running, Array]] = []
 
     def run(self) -> None:
@@ -154,6 +157,33 @@ class _Workgroups:
     def _mma(self, op: Op, a: Array, b: Array, c: Array) -> Array:
         self._require_together(self.kernel.target.wave_size, "a matrix operation")
         return matrix.execute(op.attr, *(_widen(x) if op.args[0].dtype is BF16 else x for x in (a, b)), c)
+
+    def _ldmatrix(self, op: Op, offset: Array, mask: Array) -> Array:
+        self._require_together(32, "ldmatrix")
+        return matrix.ldmatrix(self._load(op, offset, mask), transposed=op.code != "ldmatrix")
+
+    _ldmatrix_trans = _ldmatrix
+
+    def _wgmma(self, op: Op, offset: Array, *operands: Array) -> Pending:
+        self._require_together(128, "wgmma")
+        batch, steps, lane = op.attr, len(op.attr.displacements), self.threads[:, None] % 32
+        total = operands[steps] if operands[steps:] else np.zeros((len(lane), op.width), np.float32)
+        load, everyone = Op("load", dtype=BF16, width=8, attr=Access(batch.buffer, 0, 8)), np.ones_like(lane, bool)
+
+        def finish() -> Array:
+            parts = np.split(total, op.width // 4, axis=1)
+            for a, displacement in zip(operands, batch.displacements, strict=False):
+                for tile in range(op.width // 8):
+                    rows = self._load(load, matrix.wgmma_rows(offset + displacement, lane, tile, batch), everyone)
+                    for i, b in enumerate(np.split(_widen(matrix.ldmatrix(rows, batch.transposed)), 2, 1), 2 * tile):
+                        parts[i] = matrix.execute("mma.sync", _widen(a), b, parts[i])
+            return np.concatenate(parts, axis=1)
+
+        return finish
+
+    def _await_wgmma(self, op: Op, finish: Pending) -> Array:
+        """Shared memory is read as late as it may be, so a buffer that is given back too soon shows as a race."""
+        return finish()
 
     def _load(self, op: Op, offset: Array, mask: Array) -> Array:
         lanes, cells = self._touch(op, offset, mask)

@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
+from deltawave.compiler.ir import Wgmma
 from deltawave.compiler.simulator.memory import Array
 
 Layout: TypeAlias = Callable[[Array, Array], tuple[Array, Array]]
@@ -56,3 +57,21 @@ def execute(name: str, a: Array, b: Array, c: Array) -> Array:
 def _row_major(layout: Layout, lanes: int, width: int) -> Array:
     rows, columns = layout(*np.divmod(np.arange(lanes * width), width))
     return np.lexsort((columns, rows))
+
+
+def ldmatrix(rows: Array, transposed: bool) -> Array:
+    """Each eight lanes have read the rows of an 8 x 8 matrix. Every lane gets two elements of each."""
+    matrices = rows.reshape(-1, 4, 8, 8)
+    matrices = matrices.swapaxes(2, 3) if transposed else matrices
+    return matrices.reshape(-1, 4, 32, 2).swapaxes(1, 2).reshape(rows.shape)
+
+
+def wgmma_rows(start: Array, lane: Array, tile: int, batch: Wgmma) -> Array:
+    """Where a lane would point `ldmatrix` to get 16 of B's N columns, from the canonical layouts of a descriptor."""
+    row, k, n = lane % 8, lane // 8 % 2, 2 * tile + lane // 16  # k and n count eights.
+    eight_rows = 512 // 2
+    if batch.transposed:
+        offset = start + n // 4 * batch.block_stride + n % 4 * 8 + k * eight_rows + row * 32
+    else:
+        offset = start + n * eight_rows + row * 32 + k * 8
+    return offset ^ (offset >> 3 & 0b11000)  # Bits 7 and 8 of the byte's address flip bits 4 and 5.

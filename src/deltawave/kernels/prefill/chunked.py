@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 from deltawave.compiler.control import (
     Cell,
@@ -15,19 +16,20 @@ from deltawave.compiler.control import (
     release_successor,
     role,
     thread_id,
+    wave_id,
     when,
 )
 from deltawave.compiler.ir import BOOL, F32, I32, Kernel
 from deltawave.compiler.lanes import distances, lane_sum
 from deltawave.compiler.maths import minimum
-from deltawave.compiler.matrix import SIDE, Place
+from deltawave.compiler.matrix import Place
 from deltawave.compiler.tensor import Tensor
 from deltawave.compiler.trace import Trace
 from deltawave.compiler.values import Index, Mask, Value, as_value, constant, select
 from deltawave.kernels.arguments import Head, LayerArguments
 from deltawave.kernels.chunk import Chunk
 from deltawave.kernels.prefill.handoff import Handoff
-from deltawave.kernels.prefill.prepare import announce, prepare
+from deltawave.kernels.prefill.prepare import Preparer
 from deltawave.kernels.prefill.scan import Scan
 from deltawave.kernels.prefill.spec import CHUNK, ChunkSpec
 from deltawave.kernels.request import LayerSignature
@@ -39,7 +41,7 @@ from deltawave.kernels.snapshots import Snapshots
 def chunked_kernel(signature: LayerSignature, spec: ChunkSpec) -> Kernel:
     """With the operand `redo`, a call has two of these. The one with single operands marks the heads that turn out to
     need split ones, and leaves their state alone; the other takes just those."""
-    with Trace(spec.target) as trace:
+    with Trace(replace(spec.target, llvm_cpu="sm_90a") if spec.tile.wgmma else spec.target) as trace:
         release_successor()
         await_predecessor()
         group = _Workgroup(LayerArguments(signature), spec)
@@ -53,7 +55,7 @@ def chunked_kernel(signature: LayerSignature, spec: ChunkSpec) -> Kernel:
 class _Workgroup:
     def __init__(self, args: LayerArguments, spec: ChunkSpec) -> None:
         self.args, self.spec, self.place = args, spec, Place.here()
-        self.wave, self.first_row = thread_id() // spec.target.wave_size, group_id() % spec.tile.parts * spec.span
+        self.wave, self.first_row = wave_id(), group_id() % spec.tile.parts * spec.span
         self.snapshots = Snapshots(args, locate_row(args, group_id() // spec.groups_per_row))
         self.row, self.number = self.snapshots.row, group_id() // spec.tile.parts
         self.head = Head.at(args, self.row.number, self.number % spec.request.value_heads)
@@ -67,14 +69,15 @@ class _Workgroup:
     def prepare(self, wave: Value) -> None:
         spec, place = self.spec, self.place
         needs_split = Cell(constant(False, BOOL))
-        with self.snapshots.each_segment() as (first, stop), self._each_turn(first, stop) as (start, slots):
-            chunk = Chunk(self.head, start + wave * CHUNK, stop)
-            announce(spec, place, self.first_row, Chunk(self.head, chunk.start + spec.tile.preparers * CHUNK, stop))
-            with when(chunk.start < stop):
-                seen = prepare(spec, place, wave, self.first_row, chunk, Handoff(spec, place, slots + wave))
-                if self.judges:
-                    needs_split.set(needs_split.get() | seen)
-            handover()
+        with self.snapshots.each_segment() as (first, stop), when(as_value(first, I32) < stop):
+            preparer = Preparer(spec, place, wave, self.first_row, Chunk(self.head, wave * CHUNK + first, stop))
+            with self._each_turn(first, stop) as (start, slots):
+                chunk = Chunk(self.head, start + wave * CHUNK, stop)
+                with when(chunk.start < stop):
+                    seen = preparer.prepare(chunk, Handoff(spec, slots + wave))
+                    if self.judges:
+                        needs_split.set(needs_split.get() | seen)
+                handover(gives_panels=True)
         if self.judges:
             votes = lane_sum(select(needs_split.get(), 1.0, 0.0), distances(2 * CHUNK))
             self.verdicts[wave].store(votes, mask=place.lane.equals(0))
@@ -82,15 +85,14 @@ class _Workgroup:
 
     def scan(self) -> None:
         args, spec, row, head, snapshots = self.args, self.spec, self.row, self.head, self.snapshots
-        wave_row = self.wave * (spec.tile.row_tiles * SIDE)
-        scan = Scan(spec, self.place, self.first_row, wave_row, args["state"][row.read, head.number], row.loads)
+        scan = Scan(spec, self.place, self.first_row, self.wave, args["state"][row.read, head.number], row.loads)
         # A head that is done again must find its starting state.
         withholds = snapshots.overwrite_source if self.judges else False
         with snapshots.each_segment() as (first, stop):
             with self._each_turn(first, stop) as (start, slots):
                 handover()
                 with loop(0, minimum((stop - start + (CHUNK - 1)) // CHUNK, spec.tile.preparers)) as i:
-                    scan.advance(row, Chunk(head, start + i * CHUNK, stop), Handoff(spec, self.place, slots + i))
+                    scan.advance(row, Chunk(head, start + i * CHUNK, stop), Handoff(spec, slots + i))
             for slot in snapshots.each_due():
                 scan.store(snapshots.pool("state")[slot, head.number], withholds is False or ~withholds)
         stores = row.stores

@@ -1,22 +1,21 @@
-"""The products of a chunk's keys and queries with its keys. On the way, both are left in the handoff for the scan."""
+"""The products of a chunk's queries and keys with its keys, summed block by block over the channels."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
-from deltawave.compiler.control import Cell, loop
+from deltawave.compiler.control import Cell
 from deltawave.compiler.ir import BF16, F16, F32
 from deltawave.compiler.lanes import distances, lane_sum
 from deltawave.compiler.maths import dot
-from deltawave.compiler.matrix import COLUMNS, SIDE, Place, multiply_split, split, swap, transpose
-from deltawave.compiler.values import Index, Mask, Value, concat, constant, select
-from deltawave.kernels import gate
-from deltawave.kernels.chunk import Chunk
-from deltawave.kernels.prefill.handoff import Handoff
-from deltawave.kernels.prefill.spec import BLOCK, ChunkSpec
+from deltawave.compiler.matrix import COLUMNS, SIDE, Place, multiply_split, split, swap
+from deltawave.compiler.values import Value, concat, constant, select
+from deltawave.kernels.prefill.spec import ChunkSpec
 
-_RUN = 2 * COLUMNS
+Rows: TypeAlias = list[Value]
+"""Eight channels of each of a lane's tokens."""
+
 _HALVES = (1, 2, 4, 8)
 
 
@@ -28,94 +27,84 @@ class Pairs(NamedTuple):
     qq: Value
 
 
-def gdn_pairs(spec: ChunkSpec, place: Place, chunk: Chunk, handoff: Handoff) -> Pairs:
+class GdnPairs:
     """Without the decays: there is one to a pair, and `solve` applies it."""
-    totals = [Cell(place.zeros()) for _ in Pairs._fields]
 
-    def take_block(block: Index) -> None:
-        start, mask = _channels(spec, place, block)
-        rows = {name: [chunk[place.row + i][name].starting_at(start) for i in range(place.rows)] for name in "qk"}
-        tiles = (_as_tiles([row.load(_RUN, mask=mask) for row in rows[name]]) for name in "qk")
-        for half, (q_tile, k_tile) in enumerate(zip(*tiles, strict=True)):
-            q, k = split(q_tile, spec.pieces), split(k_tile, 2)
-            for total, x, y in zip(totals, (q, k, q), (k, k, q), strict=True):
+    def __init__(self, spec: ChunkSpec, place: Place) -> None:
+        self._spec, self._totals = spec, [Cell(place.zeros()) for _ in Pairs._fields]
+
+    def add(self, q_rows: Rows, k_rows: Rows) -> None:
+        for q_tile, k_tile in zip(_as_tiles(q_rows), _as_tiles(k_rows), strict=True):
+            q, k = split(q_tile, self._spec.pieces), split(k_tile, 2)
+            for total, x, y in zip(self._totals, (q, k, q), (k, k, q), strict=True):
                 total.set(multiply_split(x, y, total.get()))
-            _leave(handoff, 2 * block + half, q, k, k)
 
-    if spec.is_exact("k") and spec.blocks <= 4:  # Unrolled, all loads go out at once.
-        for block in range(spec.blocks):
-            take_block(block)
-    else:
-        with loop(0, spec.blocks) as counter:
-            take_block(counter)
-    return Pairs(*(total.get() for total in totals))
+    def finish(self) -> Pairs:
+        return Pairs(*(total.get() for total in self._totals))
 
 
-def kda_pairs(spec: ChunkSpec, place: Place, chunk: Chunk, handoff: Handoff) -> Pairs:
+class KdaPairs:
     """With the decays, which differ by channel and so have to be in the operands.
 
     Halve the chunk again and again: any two tokens lie on opposite sides of just one cut, and their decay is that up to
     the cut times that from it. So four products, one for each size of half, give every pair with no division.
     """
-    across = {half: [Cell(place.zeros()) for _ in "qk"] for half in _HALVES}
-    own = [Cell(constant(0.0, F32, place.rows)) for _ in Pairs._fields]
-    # Within `solve`'s range of lengths, one f16 number is as good as needed, at a third of the cost of two of bf16.
-    pieces, dtype = (1, F16) if spec.precision == "single" else (2, BF16)
 
-    with loop(0, spec.blocks) as block:
-        start, mask = _channels(spec, place, block)
-        heads = [chunk[place.row + i] for i in range(place.rows)]
-        q, k = ([head[name].starting_at(start).load(_RUN, mask=mask).to(F32) for head in heads] for name in "qk")
-        for total, xs, ys in zip(own, (q, k, q), (k, k, q), strict=True):
+    def __init__(self, spec: ChunkSpec, place: Place) -> None:
+        self._place = place
+        self._across = {half: [Cell(place.zeros()) for _ in "qk"] for half in _HALVES}
+        self._own = [Cell(constant(0.0, F32, place.rows)) for _ in Pairs._fields]
+        # Within `solve`'s range of lengths, one f16 number is as good as needed, at a third of the cost of two of bf16.
+        self._form = (1, F16) if spec.precision == "single" else (2, BF16)
+
+    def add(self, q: Rows, k: Rows, decays: Rows) -> Runs:
+        for total, xs, ys in zip(self._own, (q, k, q), (k, k, q), strict=True):
             total.set(total.get() + concat(map(dot, xs, ys)))
-        decays = [
-            select(chunk.has(place.row + i), gate.decay(head, start, _RUN, mask), 1.0) for i, head in enumerate(heads)
-        ]
-        run = _Runs(place, q, k, decays)
+        runs = Runs(self._place, q, k, decays)
         for half in _HALVES:
-            for q_tile, k_tile, earlier in run.tiles():
-                for total, later in zip(across[half], (q_tile, k_tile), strict=True):
-                    total.set(multiply_split(split(later, pieces, dtype), split(earlier, pieces, dtype), total.get()))
-            run.double(half)
-        for half, (q_tile, k_tile, earlier) in enumerate(run.tiles()):
-            _leave(handoff, 2 * block + half, split(q_tile, spec.pieces), split(k_tile, spec.pieces), split(earlier, 2))
-        handoff.decay.starting_at(start).store(run.decays[0], mask=place.row.equals(0))
+            for *later, earlier in runs.tiles():
+                for total, x in zip(self._across[half], later, strict=True):
+                    total.set(multiply_split(split(x, *self._form), split(earlier, *self._form), total.get()))
+            runs.double(half)
+        return runs
 
-    along_row = distances(SIDE // COLUMNS, place.column_spacing)
-    tiles = [place.in_every_column(lane_sum(total.get(), along_row)) for total in own]
-    for half in _HALVES:
-        is_cut = place.tile(_on_opposite_sides(half))
-        tiles[:2] = [select(is_cut, total.get(), tile) for total, tile in zip(across[half], tiles, strict=False)]
-    return Pairs(*tiles)
+    def finish(self) -> Pairs:
+        place = self._place
+        along_row = distances(SIDE // COLUMNS, place.column_spacing)
+        tiles = [place.in_every_column(lane_sum(total.get(), along_row)) for total in self._own]
+        for half, totals in self._across.items():
+            is_cut = place.tile(_on_opposite_sides(half))
+            tiles[:2] = [select(is_cut, total.get(), tile) for total, tile in zip(totals, tiles, strict=False)]
+        return Pairs(*tiles)
 
 
-class _Runs:
+class Runs:
     """A lane's tokens, each within a run of tokens that doubles until it is the chunk."""
 
-    def __init__(self, place: Place, q: list[Value], k: list[Value], decays: list[Value]) -> None:
+    def __init__(self, place: Place, q: Rows, k: Rows, decays: Rows) -> None:
         self._place = place
+        self.q, self.k = ([x * decay for x, decay in zip(xs, decays, strict=True)] for xs in (q, k))
+        """Decayed from the run's start."""
+        self.w = k
+        """k, decayed to the run's end."""
         self.decays = decays
         """Over the whole run."""
-        self._q, self._k = ([x * decay for x, decay in zip(xs, decays, strict=True)] for xs in (q, k))
-        self._k_to_end = k
 
     def tiles(self) -> Iterator[tuple[Value, ...]]:
-        """q and k decayed from their run's start, and k decayed to its end."""
-        return zip(*map(_as_tiles, (self._q, self._k, self._k_to_end)), strict=True)
+        return zip(*map(_as_tiles, (self.q, self.k, self.w)), strict=True)
 
     def double(self, size: int) -> None:
         place = self._place
         if size < place.rows:
             first, second = self.decays
-            self._q[1], self._k[1] = self._q[1] * first, self._k[1] * first
-            self._k_to_end = [self._k_to_end[0] * second, self._k_to_end[1]]
-            self.decays = [first * second]
+            self.q[1], self.k[1] = self.q[1] * first, self.k[1] * first
+            self.w, self.decays = [self.w[0] * second, self.w[1]], [first * second]
             return
         other = swap(self.decays[0], size // place.rows * place.row_spacing)
         is_first = (place.row & size).equals(0)
         before, after = select(is_first, 1.0, other), select(is_first, other, 1.0)
-        self._q, self._k = ([x * before for x in xs] for xs in (self._q, self._k))
-        self._k_to_end, self.decays = [x * after for x in self._k_to_end], [self.decays[0] * other]
+        self.q, self.k = ([x * before for x in xs] for xs in (self.q, self.k))
+        self.w, self.decays = [x * after for x in self.w], [self.decays[0] * other]
 
 
 def _on_opposite_sides(half: int) -> Callable[[Value, Value], Value]:
@@ -123,18 +112,6 @@ def _on_opposite_sides(half: int) -> Callable[[Value, Value], Value]:
     return lambda row, column: ~(row & half).equals(column & half)
 
 
-def _channels(spec: ChunkSpec, place: Place, block: Index) -> tuple[Value, Mask]:
-    start = place.column * 2 + block * BLOCK
-    return start, spec.request.key_dim % BLOCK == 0 or start < spec.request.key_dim
-
-
-def _as_tiles(rows: list[Value]) -> list[Value]:
+def _as_tiles(rows: Rows) -> list[Value]:
     """A lane's eight channels go four to each tile. A sum over channels does not mind their order."""
     return [concat(quartets) for quartets in zip(*(row.split(COLUMNS) for row in rows), strict=True)]
-
-
-def _leave(handoff: Handoff, number: Index, q: list[Value], k: list[Value], k_to_end: list[Value]) -> None:
-    """The last waits in the place of Z, which is made from it."""
-    handoff.q.put(number, q)
-    handoff.k.put(number, k)
-    handoff.z.put(number, [transpose(piece) for piece in k_to_end])

@@ -2,80 +2,98 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from deltawave.compiler.control import Cell
+from deltawave.compiler.control import Cell, X, schedule_fence
 from deltawave.compiler.ir import F32
 from deltawave.compiler.maths import fma
-from deltawave.compiler.matrix import COLUMNS, Place, multiply_split, split
+from deltawave.compiler.matrix import COLUMNS, SIDE, Place
+from deltawave.compiler.panel import Product, Term, left_operands
 from deltawave.compiler.tensor import Tensor
 from deltawave.compiler.values import Mask, Value, concat
 from deltawave.kernels.chunk import Chunk
 from deltawave.kernels.prefill.handoff import Handoff
-from deltawave.kernels.prefill.spec import BLOCK, ChunkSpec
+from deltawave.kernels.prefill.spec import ChunkSpec
 from deltawave.kernels.rows import Row
 
 
 class Scan:
-    """Rows of the state never mix, so waves need nothing from each other. Tiles here have a token for each column."""
+    """Rows of the state never mix, so waves need nothing from each other. R, U and O have a token for each column."""
 
-    def __init__(self, spec: ChunkSpec, place: Place, first_row: Value, wave_row: Value, state: Tensor, loads: Mask):
-        self._spec, self._place = spec, place
-        self._height = place.rows * spec.tile.row_tiles  # A lane's rows are adjacent, across its tiles.
-        self._local_row = wave_row + place.row * spec.tile.row_tiles
-        self._row = first_row + self._local_row
-        size = spec.request.value_dim
+    def __init__(
+        self, spec: ChunkSpec, place: Place, first_row: Value, wave: Value, state: Tensor, loads: Mask
+    ) -> None:
+        self._spec, self._place, strips = spec, place, spec.tile.row_tiles
+        self._height = place.rows * strips  # A lane's rows are adjacent, across its strips.
+        self._local_row = (wave * SIDE + place.row) * strips
+        self._row, size = first_row + self._local_row, spec.request.value_dim
         self._inside = spec.span * spec.tile.parts == size or self._row < size
-        runs = [view.load(2 * COLUMNS, mask=mask & loads).to(F32).split(COLUMNS) for view, mask in self._runs(state)]
-        by_row = [list(itertools.chain(*runs[i * spec.blocks : (i + 1) * spec.blocks])) for i in range(self._height)]
-        self._tiles = [
-            [Cell(concat(rows)) for rows in zip(*by_row[first : first + place.rows], strict=True)]
+        self._numbers = range(2 * spec.blocks)
+
+        def load(row: int, number: int) -> Value:
+            source = state[self._row + row]
+            return self._gather(number, lambda at, n, mask: source.starting_at(at).load(n, mask=mask & self._inside & loads))
+
+        self._strips = [
+            [Cell(concat(load(first + i, number) for i in range(place.rows)).to(F32)) for number in self._numbers]
             for first in range(0, self._height, place.rows)
         ]
 
     def advance(self, row: Row, chunk: Chunk, handoff: Handoff) -> None:
-        spec, place = self._spec, self._place
-        numbers, bands = range(2 * spec.blocks), range(spec.tile.row_tiles)
-        with_k, with_q = ([place.zeros() for _ in bands] for _ in "kq")
-        for number in numbers:
-            k, q = handoff.k.get(number), handoff.q.get(number)
-            for band in bands:
-                s = split(self._tiles[band][number].get(), spec.pieces)
-                with_k[band], with_q[band] = multiply_split(s, k, with_k[band]), multiply_split(s, q, with_q[band])
-
+        spec, place, bands = self._spec, self._place, self._spec.bands
+        state = [[cell.get() for cell in strip] for strip in self._strips]
+        keys = [0, bands.index("k_low")] if "q_low" in bands else [0]  # Each is k above q.
+        values = self._values(handoff)
+        if spec.request.kind == "gdn": decays = list(self._decays(handoff))
         k_scale, q_scale = (
             place.in_every_row(scales.starting_at(place.column).load(COLUMNS))
             for scales in (handoff.k_scales, handoff.q_scales)
         )
-        residuals = [split(fma(-k_scale, x, v), spec.pieces) for x, v in zip(with_k, self._values(handoff), strict=True)]
-        for number, decay in zip(numbers, self._decays(handoff), strict=True):
-            z = handoff.z.get(number)
-            for tiles, residual in zip(self._tiles, residuals, strict=True):
-                tiles[number].set(multiply_split(residual, z, tiles[number].get() * decay))
+        if not X("nof1"): schedule_fence()
+        terms = [term for n in self._numbers for term in _terms([x[n] for x in state], spec.pieces, keys, n)]
+        with_keys = Product(handoff.keys, terms, 2)
+        if spec.request.kind == "kda": decays = list(self._decays(handoff))
+        def decayed(): return [[tile * decay for tile, decay in zip(strip, decays, strict=True)] for strip in state]
+        if not X("late"): state = decayed()
+        with_k, with_q = zip(*with_keys.result(), strict=True)
 
-        m = handoff.m.get(0)
-        outputs = concat(multiply_split(r, m, x * q_scale) for r, x in zip(residuals, with_q, strict=True))
+        high, *low = left_operands([fma(-k_scale, x, v) for x, v in zip(with_k, values, strict=True)], spec.pieces)
+        terms = [Term(high, 0, 0), Term(high, 0, 1), *(Term(piece, 0, 0) for piece in low)]
+        solved = Product(handoff.solved, terms, 2)
+        if X("late"):
+            state = decayed()
+        updates, within = zip(*solved.result(), strict=True)
+
+        name = "w" if "w" in bands else "k"
+        written = [bands.index(band) for band in (name, f"{name}_low") if band in bands]
+        advanced = Product(handoff.keys, _terms(updates, 2, written), len(self._numbers), state, transposed=True)
+        outputs = concat(fma(x, q_scale, y) for x, y in zip(with_q, within, strict=True))
         for j in range(COLUMNS):
             out = replace(chunk.head, token=chunk.start + place.column + j)["out"].starting_at(self._row)
             out.store(row.result(outputs[j::COLUMNS]), mask=chunk.has(place.column + j) & self._inside)
+        for cells, strip in zip(self._strips, advanced.result(), strict=True):
+            for cell, tile in zip(cells, strip, strict=True):
+                cell.set(tile)
 
     def store(self, state: Tensor, stores: Mask) -> None:
-        rows = (
-            concat(cell.get().split(COLUMNS)[i] for cell in tiles)
-            for tiles in self._tiles
-            for i in range(self._place.rows)
-        )
-        runs = (run for row in rows for run in row.split(2 * COLUMNS))
-        for (view, mask), run in zip(self._runs(state), runs, strict=True):
-            view.store(run, mask=mask & stores)
+        for number in self._numbers:
+            rows = (row for strip in self._strips for row in strip[number].get().split(COLUMNS))
+            for i, row in enumerate(rows):
+                for start, columns, mask in self._runs(number):
+                    state[self._row + i].starting_at(start).store(row[columns], mask=mask & self._inside & stores)
 
-    def _runs(self, state: Tensor) -> Iterator[tuple[Tensor, Mask]]:
+    def _runs(self, number: int) -> Iterator[tuple[Value, slice, Mask]]:
+        """A lane's channels in one tile: the first of each run, which of its columns that is, and whether it exists."""
         size = self._spec.request.key_dim
-        for i, first in itertools.product(range(self._height), range(0, size, BLOCK)):
-            start = self._place.column * 2 + first
-            yield state[self._row + i].starting_at(start), self._inside & (first + BLOCK <= size or start < size)
+        for position, columns in self._place.column_runs:
+            start = position + number * SIDE
+            yield start, columns, (number + 1) * SIDE <= size or start < size
+
+    def _gather(self, number: int, load: Callable[[Value, int, Mask], Value]) -> Value:
+        width = COLUMNS // self._place.rows
+        runs = [load(start, width, mask) for start, _, mask in self._runs(number)]
+        return concat(run[i] for i in range(width) for run in runs)
 
     def _values(self, handoff: Handoff) -> list[Value]:
         place = self._place
@@ -87,7 +105,13 @@ class Scan:
 
     def _decays(self, handoff: Handoff) -> Iterator[Value]:
         if self._spec.request.kind == "gdn":
-            yield from [handoff.decay.load()] * 2 * self._spec.blocks
+            yield from [handoff.decay.load()] * len(self._numbers)
             return
-        for first in (block * BLOCK + half * COLUMNS for block in range(self._spec.blocks) for half in range(2)):
-            yield self._place.in_every_row(handoff.decay.starting_at(self._place.column * 2 + first).load(COLUMNS))
+        for number in self._numbers:
+            yield self._place.in_every_row(self._gather(number, lambda at, n, _: handoff.decay.starting_at(at).load(n)))
+
+
+def _terms(tiles: Sequence[Value], pieces: int, bands: Sequence[int], number: int = 0) -> list[Term]:
+    """Each strip's tile, split, with the bands of a split y. The product of the low parts is left out."""
+    high, *low = left_operands(tiles, pieces)
+    return [*(Term(high, band, number) for band in bands), *(Term(piece, bands[0], number) for piece in low)]

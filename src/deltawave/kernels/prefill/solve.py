@@ -1,15 +1,15 @@
-"""(I + L)^-1, by substitution in f32. Sixteen lanes each take a row of P to M, and sixteen a row of the identity."""
+"""(I + L)^-1, by substitution in f32. Sixteen lanes each take a row of P to M, and sixteen a row of T."""
 
 from __future__ import annotations
 
 import functools
 import math
-from typing import NamedTuple
 
 from deltawave.compiler.control import wave_barrier
 from deltawave.compiler.ir import F32
 from deltawave.compiler.maths import fma
-from deltawave.compiler.matrix import COLUMNS, SIDE, Place
+from deltawave.compiler.matrix import COLUMNS, SIDE, Place, split
+from deltawave.compiler.panel import RUN
 from deltawave.compiler.tensor import Tensor
 from deltawave.compiler.values import Value, concat, constant, select
 from deltawave.kernels import gate
@@ -23,30 +23,29 @@ _LEAST_SQUARED_LENGTH = 2.0**-20
 """A shorter q or k has too few digits in f16."""
 
 
-class Solution(NamedTuple):
-    m: Value
-    t: Value
-    """What turns the keys into Z."""
-    needs_split: Value
-    """Whether this lane's token asks more than single operands can give."""
-
-
-def solve(spec: ChunkSpec, place: Place, wave: Value, chunk: Chunk, pairs: Pairs, handoff: Handoff) -> Solution:
+def spread(spec: ChunkSpec, place: Place, wave: Value, pairs: Pairs) -> Tensor:
+    """Lay the tiles out in shared memory, where a lane can take a whole row."""
     matrices = Tensor.shared("matrices", F32, spec.tile.preparers, len(pairs), SIDE, PADDED)[wave]
-    writes, decays = (Tensor.shared(name, F32, spec.tile.preparers, CHUNK)[wave] for name in ("writes", "decays"))
     for number, tile in enumerate(pairs):
         for i, row in enumerate(tile.split(COLUMNS)):
             matrices[number, place.row + i].starting_at(place.column).store(row)
     wave_barrier()
+    return matrices
 
+
+def solve(
+    spec: ChunkSpec, place: Place, wave: Value, chunk: Chunk, gates: list[Value], matrices: Tensor, handoff: Handoff
+) -> Value:
+    """`gates` are this lane's token's `b`, and what its GDN decay takes. The result is whether it needs split operands."""
+    writes, decays = (Tensor.shared(name, F32, spec.tile.preparers, CHUNK)[wave] for name in ("writes", "decays"))
     token, team, is_gdn = place.lane % CHUNK, place.lane // CHUNK, spec.request.kind == "gdn"
     takes_p, takes_l = team.equals(0), team.equals(1)
     row, kk, qq = matrices[team % 2, token].load(SIDE), *(matrices[n, token, token].load() for n in (1, 2))
-    step = Step.of(chunk[token], qq, kk, constant(0.0, F32))
+    step = Step.of(chunk[token], qq, kk, constant(0.0, F32), gates[0])
     write = select(chunk.has(token), step.write_scale, 0.0)
     writes[token].store(write, mask=takes_p)
     if is_gdn:
-        decays[token].store(select(chunk.has(token), gate.decay(chunk[token]), 1.0), mask=takes_p)
+        decays[token].store(select(chunk.has(token), gate.decay_of(chunk[token], *gates[1:]), 1.0), mask=takes_p)
     wave_barrier()
 
     row = row * writes.load(CHUNK) * select(takes_p, step.output_scale, step.key_scale)
@@ -64,19 +63,17 @@ def solve(spec: ChunkSpec, place: Place, wave: Value, chunk: Chunk, pairs: Pairs
     for i in range(SIDE - 1, 0, -1):
         l_row = matrices[1, i].load(math.ceil(i / COLUMNS) * COLUMNS)
         x[:i] = [fma(-x[i], l_row[j], x[j]) for j in range(i)]
-    matrices[2 * (team % 2), token].store(concat(x), mask=team < 2)
-    wave_barrier()
+    pieces = split(concat(x[j] for j in sorted(range(SIDE), key=place.position)), 2)
+    for run, value in enumerate(concat(pieces).split(RUN)):
+        handoff.solved.store(1 - team % 2, token, 0, run, value, mask=team < 2)
 
-    m = concat(matrices[0, place.row + i].starting_at(place.column).load(COLUMNS) for i in range(place.rows))
-    columns = [matrices[2, place.column + j].starting_at(place.row).load(place.rows) for j in range(COLUMNS)]
-    t = concat(column[i] for i in range(place.rows) for column in columns)
     strength = write * step.key_scale * kk
     needs_split = (strength < 0.0) | (strength > MAX_STRENGTH)
     if not is_gdn:
         overflowed = ~(abs(functools.reduce(Value.__add__, x)) < math.inf)
         short = [(length > 0.0) & (length < _LEAST_SQUARED_LENGTH) for length in (qq, kk)]
         needs_split = needs_split | overflowed | short[0] | short[1]
-    return Solution(m, t, needs_split)
+    return needs_split
 
 
 def _decay_products(token: Value, decays: Value) -> tuple[Value, Value, Value]:

@@ -9,12 +9,11 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from deltawave.compiler.ir import BF16, F32, DType
 from deltawave.compiler.matrix import SIDE, instruction
+from deltawave.compiler.panel import BLOCK
 from deltawave.compiler.targets import Target
 from deltawave.kernels.request import Request
 
 CHUNK = SIDE
-BLOCK = 2 * SIDE
-"""The key channels that are loaded together: two tiles, so that a lane's share of a token is 16 bytes."""
 MAX_STRENGTH = 1.25
 """Up to this beta |k|^2, single bf16 operands keep the error under 5e-3 on any keys. At 2 they lose all digits."""
 PADDED = SIDE + 4
@@ -31,10 +30,11 @@ class ChunkTile(NamedTuple):
     """RT: tiles of 16 rows of the state in each wave that scans."""
     parts: int
     """BPV: workgroups that share a head, each with its own rows. Each prepares every chunk."""
+    wgmma: bool = False
 
 
-TILE_AXES = {"NP": (1, 2, 3, 4, 5, 6), "RT": (1, 2), "BPV": (1, 2, 4, 8, 16)}
-TILES = tuple(itertools.starmap(ChunkTile, itertools.product(*TILE_AXES.values())))
+TILE_AXES = {"NP": (1, 2, 3, 4, 6, 8), "RT": (1, 2), "BPV": (1, 2, 4, 8, 16)}
+TILES = tuple(itertools.starmap(ChunkTile, itertools.product(*TILE_AXES.values(), (False, True))))
 
 _REGISTERS_BESIDE_STATE = 72
 _PREPARER_REGISTERS = 160
@@ -51,7 +51,8 @@ class ChunkSpec:
 
     @property
     def scanners(self) -> int:
-        return math.ceil(self.request.value_dim / (self.tile.parts * self.tile.row_tiles * SIDE))
+        together = 4 if self.tile.wgmma else 1
+        return together * math.ceil(self.request.value_dim / (self.tile.parts * self.tile.row_tiles * SIDE * together))
 
     @property
     def span(self) -> int:
@@ -72,15 +73,21 @@ class ChunkSpec:
 
     @property
     def pieces(self) -> int:
-        """Into how many bf16 numbers the scan's operands are split. Z always has two: see `Handoff`."""
+        """Into how many bf16 numbers the scan's operands are split."""
         return 1 if self.precision == "single" else 2
 
-    def is_exact(self, name: str) -> bool:
-        """Whether q or k reaches the matrix instructions as it is stored."""
-        return self.request.kind == "gdn" and self.inputs["qk".index(name)] is BF16
+    @property
+    def is_exact(self) -> bool:
+        """Whether q and k reach the matrix instructions as they are stored."""
+        return self.request.kind == "gdn" and self.inputs[:2] == (BF16, BF16)
 
-    def pieces_of(self, name: str) -> int:
-        return 1 if self.is_exact(name) else self.pieces
+    @property
+    def bands(self) -> tuple[str, ...]:
+        """Of the keys' panel. `w` is k decayed to the chunk's end; under GDN's one decay, k stands in for it."""
+        if self.is_exact:
+            return "k", "q"
+        low = ("k_low", "q_low") if self.precision == "split" else ("k_low",) * (self.request.kind == "gdn")
+        return "k", "q", *low, *("w", "w_low") * (self.request.kind == "kda")
 
     @property
     def value_pitch(self) -> int:
@@ -90,7 +97,7 @@ class ChunkSpec:
 
     @property
     def shared_bytes(self) -> int:
-        tiles = 2 * self.blocks * (self.pieces_of("q") + self.pieces_of("k") + 2) + self.pieces
+        tiles = 2 * (self.blocks * len(self.bands) + 2)
         decays = self.blocks * BLOCK if self.request.kind == "kda" else 4
         chunk = tiles * SIDE * SIDE * BF16.size + CHUNK * self.value_pitch * self.inputs[2].size
         chunk += (2 * CHUNK + decays) * F32.size
@@ -105,11 +112,13 @@ class ChunkSpec:
     def refusal(self) -> str | None:
         """Why the tile cannot run the request, or None if it can."""
         target, tile = self.target, self.tile
-        for (name, values), value in zip(TILE_AXES.items(), tile, strict=True):
+        for (name, values), value in zip(TILE_AXES.items(), tile, strict=False):
             if value not in values:
                 return f"{name} is {value}; it needs to be one of {', '.join(map(str, values))}"
         if instruction(target) is None:
             return f"{target.name} has no matrix instruction that deltawave uses"
+        if tile.wgmma and target.name != "sm_90":
+            return f"wgmma is sm_90's alone, and the target is {target.name}"
         if (tile.parts - 1) * self.span >= self.request.value_dim:
             return f"with BPV {tile.parts}, a workgroup would have none of the {self.request.value_dim} rows"
         state = tile.row_tiles * SIDE * self.blocks * BLOCK // target.wave_size
