@@ -25,7 +25,7 @@ from deltawave.compiler.maths import minimum
 from deltawave.compiler.matrix import Place
 from deltawave.compiler.tensor import Tensor
 from deltawave.compiler.trace import Trace
-from deltawave.compiler.values import Index, Mask, Value, as_value, constant, select
+from deltawave.compiler.values import Index, Value, as_value, constant, select
 from deltawave.kernels.arguments import Head, LayerArguments
 from deltawave.kernels.chunk import Chunk
 from deltawave.kernels.prefill.handoff import Handoff
@@ -45,6 +45,7 @@ def chunked_kernel(signature: LayerSignature, spec: ChunkSpec) -> Kernel:
         release_successor()
         await_predecessor()
         group = _Workgroup(LayerArguments(signature), spec)
+        group.fill_if_idle()
         with role(group.takes_part & (group.wave >= spec.scanners)):
             group.prepare(group.wave - spec.scanners)
         with role(group.takes_part & (group.wave < spec.scanners)):
@@ -61,10 +62,19 @@ class _Workgroup:
         self.head = Head.at(args, self.row.number, self.number % spec.request.value_heads)
         self.judges = "redo" in args and spec.precision == "single"
         self.verdicts = Tensor.shared("verdicts", F32, spec.tile.preparers)
-        self.takes_part: Mask = True
-        if "redo" in args and not self.judges:
-            self.takes_part = args["redo"][self.number].load() > 0
+        self.redoes = "redo" in args and not self.judges
+        self.takes_part = self.row.live
+        if self.redoes:
+            self.takes_part = args["redo"][self.number].load(mask=self.row.live) > 0
         self.turn = Cell(constant(0, I32))
+
+    def fill_if_idle(self) -> None:
+        row, spec, size = self.row, self.spec, self.spec.request.value_dim
+        if isinstance(row.live, Value) and not self.redoes:
+            stop = minimum(self.first_row + spec.span, size)
+            with when(~row.live), loop(row.first_token, row.stop_token) as token:
+                with loop(self.first_row + thread_id(), stop, spec.threads) as channel:
+                    self.head.over_time("out")[token, channel].store(as_value(row.filler, F32))
 
     def prepare(self, wave: Value) -> None:
         spec, place = self.spec, self.place
@@ -85,21 +95,21 @@ class _Workgroup:
 
     def scan(self) -> None:
         args, spec, row, head, snapshots = self.args, self.spec, self.row, self.head, self.snapshots
-        scan = Scan(spec, self.place, self.first_row, self.wave, args["state"][row.read, head.number], row.loads)
+        scan = Scan(spec, self.place, self.first_row, self.wave, args["state"][row.read, head.number], row.has_initial_state, head.over_time("out"))
         # A head that is done again must find its starting state.
         withholds = snapshots.overwrite_source if self.judges else False
         with snapshots.each_segment() as (first, stop):
             with self._each_turn(first, stop) as (start, slots):
                 handover()
                 with loop(0, minimum((stop - start + (CHUNK - 1)) // CHUNK, spec.tile.preparers)) as i:
-                    scan.advance(row, Chunk(head, start + i * CHUNK, stop), Handoff(spec, slots + i))
+                    scan.advance(Chunk(head, start + i * CHUNK, stop), Handoff(spec, slots + i))
             for slot in snapshots.each_due():
                 scan.store(snapshots.pool("state")[slot, head.number], withholds is False or ~withholds)
         stores = row.stores
         if self.judges:
             handover()
             redo = (functools.reduce(Value.__add__, (self.verdicts[i].load() for i in range(spec.tile.preparers))) > 0.0)
-            redo = (redo | withholds) & row.live
+            redo = redo | withholds
             verdict = select(redo, constant(1, I32), 0)
             args["redo"][self.number].store(verdict, mask=thread_id().equals(0) & self.first_row.equals(0))
             stores = ~redo & stores

@@ -16,7 +16,8 @@ class Handoff:
         self.keys = Panel.shared("keys", slots, len(spec.bands), spec.blocks)(slot)
         self.solved = Panel.shared("solved", slots, 2, 1)(slot)
         """T above M, and their high parts left of their low ones."""
-        self.q_scales, self.k_scales = (Tensor.shared(f"{x}_scales", F32, slots, CHUNK)[slot] for x in "qk")
+        self.scales = Tensor.shared("scales", F32, slots, 2, CHUNK)[slot]
+        """What each token's q, and then its k, has yet to be multiplied by."""
         self.decay = Tensor.shared("decay", F32, slots, decays)[slot]
         self._values = Tensor.shared("values", spec.inputs[2], slots, COLUMNS, CHUNK // COLUMNS, spec.value_pitch)[slot]
 

@@ -24,19 +24,19 @@ class Pairs(NamedTuple):
 
     qk: Value
     kk: Value
-    qq: Value
+    qq: Value | None = None
 
 
 class GdnPairs:
     """Without the decays: there is one to a pair, and `solve` applies it."""
 
-    def __init__(self, spec: ChunkSpec, place: Place) -> None:
-        self._spec, self._totals = spec, [Cell(place.zeros()) for _ in Pairs._fields]
+    def __init__(self, spec: ChunkSpec, place: Place, l2norm: bool) -> None:
+        self._spec, self._totals = spec, [Cell(place.zeros()) for _ in range(3 if l2norm else 2)]
 
     def add(self, q_rows: Rows, k_rows: Rows) -> None:
         for q_tile, k_tile in zip(_as_tiles(q_rows), _as_tiles(k_rows), strict=True):
             q, k = split(q_tile, self._spec.pieces), split(k_tile, 2)
-            for total, x, y in zip(self._totals, (q, k, q), (k, k, q), strict=True):
+            for total, x, y in zip(self._totals, (q, k, q), (k, k, q), strict=False):
                 total.set(multiply_split(x, y, total.get()))
 
     def finish(self) -> Pairs:

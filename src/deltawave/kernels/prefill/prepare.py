@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-from deltawave.compiler.control import Cell, X, loop, wave_barrier
+from deltawave.compiler.control import Cell, loop, wave_barrier
 from deltawave.compiler.ir import F32
 from deltawave.compiler.matrix import COLUMNS, Place, split
 from deltawave.compiler.panel import BLOCK, RUN
@@ -48,8 +48,10 @@ class Preparer:
         following = replace(chunk, start=chunk.start + spec.tile.preparers * CHUNK)
         for (token, column, mask), v in zip(self._dealt_values(), self._values.get(), strict=True):
             handoff.values(token // COLUMNS, token % COLUMNS).starting_at(column).store(v, mask=mask)
+        wave_barrier()
+        self._values.set(self._load_values(following)) if not self._by_block else None
 
-        pairs = (KdaPairs if self._is_kda else GdnPairs)(spec, place)
+        pairs = KdaPairs(spec, place) if self._is_kda else GdnPairs(spec, place, chunk.head.args.signature.l2norm)
         if self._by_block:
             with loop(0, spec.blocks) as block:
                 loaded, is_last = self._keys[0].get(), block + 1 >= spec.blocks
@@ -59,21 +61,18 @@ class Preparer:
         else:
             for number, keys in enumerate(self._keys):
                 self._take_keys(chunk, number, keys.get(), pairs, handoff)
-                if X("early"):
-                    wave_barrier()
-                    keys.set(self._load_keys(following, number))
+                wave_barrier()  # It keeps the loads from going first, when they would need registers of their own.
+                keys.set(self._load_keys(following, number))
         matrices, gates = spread(spec, place, self._wave, pairs.finish()), self._gates.get()
 
         self._gates.set(self._load_gates(following))
-        self._values.set(self._load_values(following))
-        for number, keys in enumerate(() if self._by_block or X("early") else self._keys):
-            keys.set(self._load_keys(following, number))
+        self._values.set(self._load_values(following)) if self._by_block else None
         return solve(spec, place, self._wave, chunk, gates + self._parameters, matrices, handoff)
 
     def _take_keys(
         self, chunk: Chunk, block: Index, loaded: list[Value], pairs: GdnPairs | KdaPairs, handoff: Handoff
     ) -> None:
-        place, bands = self._place, self._spec.bands
+        place = self._place
         q, k, a = (loaded[i * place.rows : (i + 1) * place.rows] for i in range(3))
         staged: dict[str, Rows] = {"q": q, "k": k}
         if isinstance(pairs, GdnPairs):
@@ -86,7 +85,7 @@ class Preparer:
             handoff.decay.starting_at(start).store(runs.decays[0], mask=place.row.equals(0))
             staged = {"q": runs.q, "k": runs.k, "w": runs.w}
         for name, rows in staged.items():
-            own = [bands.index(band) for band in (name, f"{name}_low") if band in bands]
+            own = self._spec.pieces_of(name)
             for i, row in enumerate(rows):
                 for band, piece in zip(own, split(row.to(F32) if len(own) > 1 else row, len(own)), strict=True):
                     handoff.keys.store(band, place.row + i, block, place.column // COLUMNS, piece)

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 
-from deltawave.compiler.control import Cell, X, schedule_fence
+from deltawave.compiler.control import Cell
 from deltawave.compiler.ir import F32
 from deltawave.compiler.maths import fma
 from deltawave.compiler.matrix import COLUMNS, SIDE, Place
@@ -15,14 +14,13 @@ from deltawave.compiler.values import Mask, Value, concat
 from deltawave.kernels.chunk import Chunk
 from deltawave.kernels.prefill.handoff import Handoff
 from deltawave.kernels.prefill.spec import ChunkSpec
-from deltawave.kernels.rows import Row
 
 
 class Scan:
     """Rows of the state never mix, so waves need nothing from each other. R, U and O have a token for each column."""
 
     def __init__(
-        self, spec: ChunkSpec, place: Place, first_row: Value, wave: Value, state: Tensor, loads: Mask
+        self, spec: ChunkSpec, place: Place, first_row: Value, wave: Value, state: Tensor, loads: Mask, out: Tensor | None
     ) -> None:
         self._spec, self._place, strips = spec, place, spec.tile.row_tiles
         self._height = place.rows * strips  # A lane's rows are adjacent, across its strips.
@@ -30,6 +28,7 @@ class Scan:
         self._row, size = first_row + self._local_row, spec.request.value_dim
         self._inside = spec.span * spec.tile.parts == size or self._row < size
         self._numbers = range(2 * spec.blocks)
+        self._out = None if out is None else out.transposed.starting_at(self._row).transposed
 
         def load(row: int, number: int) -> Value:
             source = state[self._row + row]
@@ -40,38 +39,32 @@ class Scan:
             for first in range(0, self._height, place.rows)
         ]
 
-    def advance(self, row: Row, chunk: Chunk, handoff: Handoff) -> None:
-        spec, place, bands = self._spec, self._place, self._spec.bands
+    def advance(self, chunk: Chunk, handoff: Handoff) -> None:
+        """Three products in a chain. All else goes on beside one of them, between its start and its `result`."""
+        spec, place = self._spec, self._place
         state = [[cell.get() for cell in strip] for strip in self._strips]
-        keys = [0, bands.index("k_low")] if "q_low" in bands else [0]  # Each is k above q.
-        values = self._values(handoff)
-        if spec.request.kind == "gdn": decays = list(self._decays(handoff))
-        k_scale, q_scale = (
-            place.in_every_row(scales.starting_at(place.column).load(COLUMNS))
-            for scales in (handoff.k_scales, handoff.q_scales)
-        )
-        if not X("nof1"): schedule_fence()
+        keys = spec.pieces_of("k") if "q_low" in spec.bands else [0]  # Each has q's band below it.
         terms = [term for n in self._numbers for term in _terms([x[n] for x in state], spec.pieces, keys, n)]
         with_keys = Product(handoff.keys, terms, 2)
-        if spec.request.kind == "kda": decays = list(self._decays(handoff))
-        def decayed(): return [[tile * decay for tile, decay in zip(strip, decays, strict=True)] for strip in state]
-        if not X("late"): state = decayed()
+        values, head_decay = self._values(handoff), handoff.decay.load()
+        q_scale, k_scale = (place.in_every_row(handoff.scales[i].starting_at(place.column).load(COLUMNS)) for i in range(2))
         with_k, with_q = zip(*with_keys.result(), strict=True)
 
         high, *low = left_operands([fma(-k_scale, x, v) for x, v in zip(with_k, values, strict=True)], spec.pieces)
-        terms = [Term(high, 0, 0), Term(high, 0, 1), *(Term(piece, 0, 0) for piece in low)]
-        solved = Product(handoff.solved, terms, 2)
-        if X("late"):
-            state = decayed()
+        solved = Product(handoff.solved, [Term(high, 0, 0), Term(high, 0, 1), *(Term(x, 0, 0) for x in low)], 2)
+        for number in self._numbers:
+            decay = head_decay if spec.request.kind == "gdn" else self._channel_decays(handoff, number)
+            for strip in state:
+                strip[number] *= decay
         updates, within = zip(*solved.result(), strict=True)
 
-        name = "w" if "w" in bands else "k"
-        written = [bands.index(band) for band in (name, f"{name}_low") if band in bands]
-        advanced = Product(handoff.keys, _terms(updates, 2, written), len(self._numbers), state, transposed=True)
-        outputs = concat(fma(x, q_scale, y) for x, y in zip(with_q, within, strict=True))
-        for j in range(COLUMNS):
-            out = replace(chunk.head, token=chunk.start + place.column + j)["out"].starting_at(self._row)
-            out.store(row.result(outputs[j::COLUMNS]), mask=chunk.has(place.column + j) & self._inside)
+        terms = _terms(updates, 2, spec.pieces_of("w" if "w" in spec.bands else "k"))
+        advanced = Product(handoff.keys, terms, len(self._numbers), state, transposed=True)
+        if self._out is not None:
+            outputs = concat(fma(x, q_scale, y) for x, y in zip(with_q, within, strict=True))
+            for j in range(COLUMNS):
+                out = self._out.starting_at(place.column + j)[chunk.start]
+                out.store(outputs[j::COLUMNS], mask=chunk.has(place.column + j) & self._inside)
         for cells, strip in zip(self._strips, advanced.result(), strict=True):
             for cell, tile in zip(cells, strip, strict=True):
                 cell.set(tile)
@@ -103,12 +96,8 @@ class Scan:
         ]
         return concat(token[i] for i in range(self._height) for token in tokens).split(place.width)
 
-    def _decays(self, handoff: Handoff) -> Iterator[Value]:
-        if self._spec.request.kind == "gdn":
-            yield from [handoff.decay.load()] * len(self._numbers)
-            return
-        for number in self._numbers:
-            yield self._place.in_every_row(self._gather(number, lambda at, n, _: handoff.decay.starting_at(at).load(n)))
+    def _channel_decays(self, handoff: Handoff, number: int) -> Value:
+        return self._place.in_every_row(self._gather(number, lambda at, n, _: handoff.decay.starting_at(at).load(n)))
 
 
 def _terms(tiles: Sequence[Value], pieces: int, bands: Sequence[int], number: int = 0) -> list[Term]:

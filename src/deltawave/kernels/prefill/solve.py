@@ -27,7 +27,7 @@ def spread(spec: ChunkSpec, place: Place, wave: Value, pairs: Pairs) -> Tensor:
     """Lay the tiles out in shared memory, where a lane can take a whole row."""
     matrices = Tensor.shared("matrices", F32, spec.tile.preparers, len(pairs), SIDE, PADDED)[wave]
     for number, tile in enumerate(pairs):
-        for i, row in enumerate(tile.split(COLUMNS)):
+        for i, row in enumerate([] if tile is None else tile.split(COLUMNS)):
             matrices[number, place.row + i].starting_at(place.column).store(row)
     wave_barrier()
     return matrices
@@ -48,14 +48,14 @@ def solve(
         decays[token].store(select(chunk.has(token), gate.decay_of(chunk[token], *gates[1:]), 1.0), mask=takes_p)
     wave_barrier()
 
-    row = row * writes.load(CHUNK) * select(takes_p, step.output_scale, step.key_scale)
-    from_start = to_end = constant(1.0, F32)
+    scale, to_end = select(takes_p, step.output_scale, step.key_scale), constant(1.0, F32)
+    between = scale
     if is_gdn:
-        between, from_start, to_end = _decay_products(token, decays.load(CHUNK))
-        row = row * between
-        handoff.decay.store(from_start * to_end, mask=place.lane.equals(0))
-    handoff.q_scales[token].store(step.output_scale * from_start, mask=takes_p)
-    handoff.k_scales[token].store(step.key_scale * from_start, mask=takes_p)
+        all_decays = decays.load(CHUNK)
+        between, scale, to_end = _decay_products(token, all_decays, scale)
+        handoff.decay.store(all_decays[0] * to_end, mask=place.lane.equals(0))
+    handoff.scales[team % 2, token].store(scale, mask=team < 2)
+    row = row * writes.load(CHUNK) * between
     matrices[1, token].store(row, mask=takes_l)
     wave_barrier()
 
@@ -76,9 +76,9 @@ def solve(
     return needs_split
 
 
-def _decay_products(token: Value, decays: Value) -> tuple[Value, Value, Value]:
-    """d(token, j) for each j, d(token, -1) and d(15, token)."""
-    between, so_far, to_end = [], constant(1.0, F32), constant(1.0, F32)
+def _decay_products(token: Value, decays: Value, scale: Value) -> tuple[Value, Value, Value]:
+    """`scale` times d(token, j) for each j; `scale` times d(token, -1); and d(15, token)."""
+    between, so_far, to_end = [], scale, constant(1.0, F32)
     for j in reversed(range(CHUNK)):
         between.append(so_far)
         so_far, to_end = select(token >= j, so_far * decays[j], so_far), select(token >= j, to_end, to_end * decays[j])

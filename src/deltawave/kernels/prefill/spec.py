@@ -89,6 +89,10 @@ class ChunkSpec:
         low = ("k_low", "q_low") if self.precision == "split" else ("k_low",) * (self.request.kind == "gdn")
         return "k", "q", *low, *("w", "w_low") * (self.request.kind == "kda")
 
+    def pieces_of(self, name: str) -> list[int]:
+        """The numbers of a matrix's bands: the high one, and the low one if it has one."""
+        return [self.bands.index(band) for band in (name, f"{name}_low") if band in self.bands]
+
     @property
     def value_pitch(self) -> int:
         """Of v's rows in shared memory: 32 bytes past a multiple of 64, so that four rows hit different banks."""
