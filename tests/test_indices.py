@@ -93,7 +93,8 @@ def test_the_kernels_can_write_to_a_second_pool(backend, call):
     arranged = replace(arranged, views=arranged.views | views)
     signature, target = replace(signature, operands=arranged.operands(dense=True)), backend.target
     spec = choose(signature.request, target)[0].spec if target.is_gpu else None
-    plan = Plan(arranged, signature, decode_launches(signature, spec, target))
+    launches = decode_launches(signature, spec, target)
+    plan = Plan(arranged, [(kernel, per_row * arranged.rules.rows) for kernel, per_row in launches])
     addresses = [view.address for name, view in arranged.views.items() if name != "out"]
     out = plan.run(addresses, None, (None, None, None), validate=False)
     assert all_same_bits([out, *second.values(), *pools.values()], [*want, *before.values()])
