@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from llvmlite import ir as ll
@@ -11,6 +11,7 @@ from deltawave.compiler.ir import BF16, I64, Access, DType, Op, walk
 from deltawave.compiler.isa import table
 from deltawave.compiler.isa.intrinsics import PREFIX
 from deltawave.compiler.lowering import (
+    BFLOAT,
     FLOAT,
     INT1,
     INT16,
@@ -30,17 +31,9 @@ _IMMEDIATE_REACH = 4096
 """The bytes that the offset in a global access spans, on every target."""
 
 
-class _BFloat(ll.Type):  # type: ignore[misc]
-    def _to_string(self) -> str:
-        return "bfloat"
-
-
 class _PrivateSlot(ll.AllocaInstr):  # type: ignore[misc]
     def descr(self, text: list[str]) -> None:
         text.append(f"alloca {self.allocated_type}, addrspace({_PRIVATE})")
-
-
-BFLOAT = _BFloat()
 
 
 class AmdgpuLowering(Lowering):
@@ -111,7 +104,7 @@ class AmdgpuLowering(Lowering):
         """LLVM rounds to bf16 with `v_cvt_pk_bf16_f32` where there is one, and in integers elsewhere."""
         builder, width = self.builder, width_of(floats)
         if dtype is not BF16:  # Or v_fma_mixlo_f16 would skip the rounding to f32, in some kernels and not in others.
-            floats = self._each(self._opaque, floats)
+            floats = self.each(self._opaque, floats)
         halves = builder.fptrunc(floats, vector_of(BFLOAT if dtype is BF16 else ll.HalfType(), width))
         return builder.bitcast(halves, vector_of(INT16, width))
 
@@ -132,7 +125,7 @@ class AmdgpuLowering(Lowering):
 
     def _lower_approximation(self, op: Op, x: LLValue) -> LLValue:
         name = {"exp2": "exp2.f32", "rcp": "rcp.f32", "rsqrt": "rsq.f32"}[op.code]
-        return self._each(lambda element: self.intrinsic(name, FLOAT, element), x)
+        return self.each(lambda element: self.intrinsic(name, FLOAT, element), x)
 
     lower_exp2 = lower_rcp = lower_rsqrt = _lower_approximation
 
@@ -149,12 +142,12 @@ class AmdgpuLowering(Lowering):
             lane = builder.urem(self.lower_thread_id(op), INT32(self.kernel.target.wave_size))
             return self.intrinsic("ds.bpermute", INT32, builder.xor(builder.shl(lane, INT32(2)), control), word)
 
-        return self._each(lambda one: builder.bitcast(exchange(builder.bitcast(one, INT32)), one.type), x)
+        return self.each(lambda one: builder.bitcast(exchange(builder.bitcast(one, INT32)), one.type), x)
 
     def lower_add(self, op: Op, x: LLValue, y: LLValue) -> LLValue:
         """DPP is an operand of the addition that follows it, but only of one that is not packed."""
         if op.args[1].code == "exchange" and op.args[1].attr.instruction == "dpp":
-            return self._each(lambda *pair: self._lower_arithmetic(op, *pair), x, y)
+            return self.each(lambda *pair: self._lower_arithmetic(op, *pair), x, y)
         return self._lower_arithmetic(op, x, y)
 
     def lower_barrier(self, op: Op) -> None:
@@ -162,9 +155,26 @@ class AmdgpuLowering(Lowering):
         self.builder.fence("release", "workgroup")
         self.intrinsic("s.barrier", VOID)
         self.builder.fence("acquire", "workgroup")
-        self.lower_schedule_fence(
-            op
-        )  # Or later arithmetic moves up, and holds the barrier for the loads that it reads.
+        # Or later arithmetic moves up, and holds the barrier for the loads that it reads.
+        self.lower_schedule_fence(op)
+
+    lower_handover = lower_barrier  # The hardware counts waves, wherever they are.
+
+    def lower_wave_barrier(self, op: Op) -> None:
+        """A wave's accesses to LDS are in order, so this only binds the compiler."""
+        self.builder.fence("release", "wavefront")
+        self.intrinsic("wave.barrier", VOID)
+        self.builder.fence("acquire", "wavefront")
+
+    def lower_wave_id(self, op: Op, wave: LLValue) -> LLValue:
+        return self.intrinsic("readfirstlane.i32", INT32, wave)
+
+    def lower_mma(self, op: Op, a: LLValue, b: LLValue, c: LLValue) -> LLValue:
+        no_broadcast = [INT32(0)] * 3
+        if op.args[0].dtype is BF16:
+            return self.intrinsic("mfma.f32.16x16x16bf16.1k", c.type, a, b, c, *no_broadcast)
+        halves = (self.builder.bitcast(x, vector_of(ll.HalfType(), 4)) for x in (a, b))
+        return self.intrinsic("mfma.f32.16x16x16f16", c.type, *halves, c, *no_broadcast)
 
     def lower_schedule_fence(self, op: Op) -> None:
         self.intrinsic("sched.barrier", VOID, INT32(0))
@@ -208,10 +218,6 @@ class AmdgpuLowering(Lowering):
         if access.hint == "streaming":
             instruction.set_metadata("nontemporal", self.module.add_metadata([INT32(1)]))
         return instruction
-
-    def _each(self, function: Callable[..., LLValue], *vectors: LLValue) -> LLValue:
-        positions = range(width_of(vectors[0]))
-        return self.concat([function(*(self.take(vector, [i]) for vector in vectors)) for i in positions])
 
 
 def _varying(ops: Sequence[Op]) -> set[Op]:

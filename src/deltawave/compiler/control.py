@@ -89,11 +89,6 @@ def cluster_barrier() -> None:
     emit("cluster_barrier")
 
 
-def X(name):  # TEMP
-    import os
-    return name in os.environ.get("X", "").split()
-
-
 def schedule_fence() -> None:
     """Keep the back end from moving instructions across this point."""
     emit("schedule_fence")

@@ -8,6 +8,7 @@ from llvmlite import ir as ll
 
 from deltawave.compiler.ir import BF16, Access, DType, Op
 from deltawave.compiler.lowering import (
+    BFLOAT,
     FLOAT,
     INT16,
     INT32,
@@ -25,11 +26,6 @@ QUEUE = struct.Struct("@iii52x")
 
 _POINTER = ll.PointerType()
 _CACHE_LINE = 64
-
-
-class _BFloat(ll.Type):  # type: ignore[misc]
-    def _to_string(self) -> str:
-        return "bfloat"
 
 
 class CpuLowering(Lowering):
@@ -85,7 +81,7 @@ class CpuLowering(Lowering):
             return builder.bitcast(builder.fptrunc(floats, vector_of(ll.HalfType(), width)), vector_of(INT16, width))
         if quiet_nans and width in (8, 16) and "+avx512bf16" in self.kernel.target.llvm_features:
             # One instruction for seven. It flushes subnormal numbers, so it is kept for the state.
-            halves = self.call(f"llvm.x86.avx512bf16.cvtneps2bf16.{32 * width}", vector_of(_BFloat(), width), floats)
+            halves = self.call(f"llvm.x86.avx512bf16.cvtneps2bf16.{32 * width}", vector_of(BFLOAT, width), floats)
             return builder.bitcast(halves, vector_of(INT16, width))
         bits, sixteen = builder.bitcast(floats, vector_of(INT32, width)), splat(INT32, 16, width)
         if not quiet_nans:  # Rounding would carry a NaN's payload into its sign.

@@ -74,6 +74,11 @@ def lane_sum(x: Value, distances: Iterable[int], *, mirrors: bool = False) -> Va
     return x
 
 
+def swap(x: Value, distance: int) -> Value:
+    """The `x` of the lane whose number differs in the bit `distance`."""
+    return emit("exchange", [x], x.dtype, x.width, _choose_exchange(current().target, distance, may_mirror=False))
+
+
 def distances(count: int, spacing: int = 1) -> list[int]:
     """The `distances` that join `count` lanes, each `spacing` from the next; both are powers of two."""
     return [spacing << bit for bit in range(count.bit_length() - 1)]

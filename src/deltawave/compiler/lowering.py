@@ -13,7 +13,13 @@ from deltawave.compiler.ir import BOOL, F32, I32, I64, Access, Buffer, DType, Ke
 LLValue: TypeAlias = Any
 LLType: TypeAlias = Any
 
-VOID, FLOAT = ll.VoidType(), ll.FloatType()
+
+class _BFloat(ll.Type):  # type: ignore[misc]
+    def _to_string(self) -> str:
+        return "bfloat"
+
+
+VOID, FLOAT, BFLOAT = ll.VoidType(), ll.FloatType(), _BFloat()
 INT1, INT16, INT32, INT64 = (ll.IntType(bits) for bits in (1, 16, 32, 64))
 
 # The 16-bit floats travel as integers: only a target's conversions look inside them.
@@ -105,6 +111,10 @@ class Lowering(ABC):
             halves = [self.take(half, [i % width_of(half) for i in range(max(widths))]) for half in halves]
         return self._shuffle(halves[0], halves[1], [*range(low), *range(max(widths), max(widths) + high)])
 
+    def each(self, function: Callable[..., LLValue], *vectors: LLValue) -> LLValue:
+        positions = range(width_of(vectors[0]))
+        return self.concat([function(*(self.take(vector, [i]) for vector in vectors)) for i in positions])
+
     def address(self, access: Access, offset: LLValue) -> LLValue:
         element = llvm_type(access.buffer.dtype)
         moved = self.builder.gep(self.bases[access.buffer], [offset], source_etype=element)
@@ -120,9 +130,6 @@ class Lowering(ABC):
 
     def lower_scalar(self, op: Op) -> LLValue:
         return self.scalars[op.attr]
-
-    def lower_wave_id(self, op: Op, wave: LLValue) -> LLValue:
-        return wave
 
     def lower_take(self, op: Op, vector: LLValue) -> LLValue:
         return self.take(vector, op.attr)

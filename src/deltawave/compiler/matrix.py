@@ -38,7 +38,7 @@ class Place:
     def here() -> Place:
         wave = current().target.wave_size
         lane, rows = thread_id() % wave, SIDE * SIDE // (wave * COLUMNS)
-        if instruction(current().target) == "mma.sync":
+        if current().target.matrix != "mfma":
             return Place(lane, lane // 4 * rows, rows, lane % 4 * COLUMNS, row_spacing=4, column_spacing=1)
         return Place(lane, lane % SIDE, rows, lane // SIDE * COLUMNS, row_spacing=1, column_spacing=SIDE)
 
@@ -82,9 +82,9 @@ class Place:
 def multiply(x: Value, y: Value, c: Value) -> Value:
     """`x @ y.T + c`, of two bf16 or two f16 tiles, in f32. The whole wave takes part."""
     target = current().target
-    if instruction(target) is None:
+    if target.matrix is None:
         raise ValueError(f"{target.name} has no matrix instruction that deltawave uses")
-    if instruction(target) == "mfma":
+    if target.matrix == "mfma":
         # Its result has four adjacent rows in a lane, so we ask for the transpose, y @ x.T.
         return emit("mma", [y, x, c], F32, COLUMNS, "mfma")
     # One instruction takes eight of y's rows: the even ones, and then the odd.
@@ -104,12 +104,3 @@ def multiply_split(xs: Sequence[Value], ys: Sequence[Value], c: Value) -> Value:
     for x, y in [(xs[0], y) for y in ys] + [(x, ys[0]) for x in xs[1:]]:
         c = multiply(x, y, c)
     return c
-
-
-def instruction(target):  # TEMP
-    return "mma.sync" if target.family == "nvidia" else "mfma" if target.wave_size == 64 else None
-
-
-def swap(x, distance):  # TEMP
-    from deltawave.compiler.lanes import _choose_exchange
-    return emit("exchange", [x], x.dtype, x.width, _choose_exchange(current().target, distance, False))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from llvmlite import ir as ll
 
@@ -69,9 +69,9 @@ class NvptxLowering(Lowering):
     def widen(self, halves: LLValue, dtype: DType) -> LLValue:
         builder = self.builder
         if dtype is not BF16:
-            return self._each(lambda half: self._asm("cvt.f32.f16 $0, $1;", FLOAT, half), halves)
+            return self.each(lambda half: self._asm("cvt.f32.f16 $0, $1;", FLOAT, half), halves)
         if width_of(halves) % 2:
-            return self._each(lambda half: self._asm("mov.b32 $0, {0, $1};", FLOAT, half), halves)
+            return self.each(lambda half: self._asm("mov.b32 $0, {0, $1};", FLOAT, half), halves)
         # A bf16 is the top half of an f32, so each half of a word takes one instruction.
         words = self._elements(builder.bitcast(halves, vector_of(INT32, width_of(halves) // 2)))
         bits = [x for word in words for x in (builder.shl(word, INT32(16)), builder.and_(word, INT32(-65536)))]
@@ -79,7 +79,7 @@ class NvptxLowering(Lowering):
 
     def narrow(self, floats: LLValue, dtype: DType, quiet_nans: bool) -> LLValue:
         if width_of(floats) % 2:
-            return self._each(lambda x: self._asm(f"cvt.rn.{dtype.value}.f32 $0, $1;", INT16, x), floats)
+            return self.each(lambda x: self._asm(f"cvt.rn.{dtype.value}.f32 $0, $1;", INT16, x), floats)
         xs = self._elements(floats)
         pack = f"cvt.rn.{dtype.value}x2.f32 $0, $2, $1;"
         words = [self._asm(pack, INT32, low, high) for low, high in zip(xs[::2], xs[1::2], strict=True)]
@@ -99,19 +99,21 @@ class NvptxLowering(Lowering):
 
     def _lower_approximation(self, op: Op, x: LLValue) -> LLValue:
         instruction = {"exp2": "ex2", "rcp": "rcp", "rsqrt": "rsqrt"}[op.code]
-        return self._each(lambda element: self._asm(f"{instruction}.approx.ftz.f32 $0, $1;", FLOAT, element), x)
+        return self.each(lambda element: self._asm(f"{instruction}.approx.ftz.f32 $0, $1;", FLOAT, element), x)
 
     lower_exp2 = lower_rcp = lower_rsqrt = _lower_approximation
 
     def lower_exchange(self, op: Op, x: LLValue) -> LLValue:
         name, every_lane, last_lane = f"llvm.nvvm.{op.attr.instruction}.f32", INT32(-1), INT32(31)
-        return self._each(lambda one: self.call(name, FLOAT, every_lane, one, INT32(op.attr.control), last_lane), x)
+        return self.each(lambda one: self.call(name, FLOAT, every_lane, one, INT32(op.attr.control), last_lane), x)
 
     def lower_barrier(self, op: Op) -> None:
         self.call("llvm.nvvm.barrier0", VOID)
 
     def lower_handover(self, op: Op) -> None:
-        if op.attr and self.kernel.target.llvm_cpu == "sm_90a":  # wgmma reads shared memory by another path than the one that wrote it.
+        if (
+            op.attr and self.kernel.target.matrix == "wgmma"
+        ):  # wgmma reads shared memory by another path than the one that wrote it.
             self._effect("fence.proxy.async.shared::cta;", VOID)
         # `bar.sync` would promise that all threads are at this very instruction.
         self._effect("barrier.sync 0;", VOID).attributes.add("convergent")
@@ -127,7 +129,8 @@ class NvptxLowering(Lowering):
         return self._together(text, FLOAT, 4, *words, *self._elements(c), touches_memory=False)
 
     def lower_ldmatrix(self, op: Op, offset: LLValue, mask: LLValue) -> LLValue:
-        text = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * (op.code != 'ldmatrix')}.shared.b16 {_register_list(0, 4)}, [$4];"
+        order = "" if op.code == "ldmatrix" else ".trans"
+        text = f"ldmatrix.sync.aligned.m8n8.x4{order}.shared.b16 {_register_list(0, 4)}, [$4];"
         address = self.builder.ptrtoint(self.address(op.attr, offset), INT32)
         return self.builder.bitcast(self._together(text, INT32, 4, address), llvm_type(op.dtype, op.width))
 
@@ -162,7 +165,9 @@ class NvptxLowering(Lowering):
         self, text: str, element: LLType, count: int, *args: LLValue, touches_memory: bool = True, tied: int = 0
     ) -> LLValue:
         """An instruction that a whole wave executes at once, with a vector for its result."""
-        result = self._asm(text, ll.LiteralStructType([element] * count), *args, touches_memory=touches_memory, tied=tied)
+        result = self._asm(
+            text, ll.LiteralStructType([element] * count), *args, touches_memory=touches_memory, tied=tied
+        )
         result.attributes.add("convergent")
         return self.concat([self.builder.extract_value(result, i) for i in range(count)])
 
@@ -245,9 +250,6 @@ class NvptxLowering(Lowering):
 
     def _elements(self, vector: LLValue) -> list[LLValue]:
         return [self.take(vector, [position]) for position in range(width_of(vector))]
-
-    def _each(self, function: Callable[[LLValue], LLValue], vector: LLValue) -> LLValue:
-        return self.concat([function(element) for element in self._elements(vector)])
 
 
 def _words(access: Access) -> tuple[LLType, int, str]:

@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeAlias
 
 from deltawave.compiler.control import schedule_fence
 from deltawave.compiler.ir import BF16, BOOL, F32, I32, Access, Wgmma
-from deltawave.compiler.matrix import COLUMNS, SIDE, Place, instruction, multiply, split
+from deltawave.compiler.matrix import COLUMNS, SIDE, Place, multiply, split
 from deltawave.compiler.tensor import Tensor
 from deltawave.compiler.trace import current
 from deltawave.compiler.values import Index, Mask, Value, as_value, concat, emit
@@ -46,7 +46,7 @@ class Panel:
     def tile(self, band: int, number: int, transposed: bool) -> Value:
         """As the matrix instruction's `y` takes it."""
         place, block, first_run = Place.here(), number // 2, number % 2 * 2
-        if instruction(current().target) == "mma.sync":
+        if current().target.matrix == "mma.sync":
             # Each eight lanes name the rows of one 8 x 8 matrix: y's halves across the sum, within those along it.
             across, along = place.lane // 8 % 2, place.lane // 16
             upper, right = (across, along) if transposed else (along, across)
@@ -88,7 +88,7 @@ class Product:
         self, panel: Panel, terms: Sequence[Term], count: int, totals: Sequence[Strip] = (), *, transposed: bool = False
     ) -> None:
         place, strips = Place.here(), range(len(terms[0].xs))
-        self._is_pending = current().target.llvm_cpu == "sm_90a"
+        self._is_pending = current().target.matrix == "wgmma"
         if self._is_pending:
             memory, steps = panel.memory, []
             for term in terms:

@@ -26,6 +26,8 @@ class Target:
     """Whether a kernel may start while the one before it drains."""
     max_cluster: int = 1
     """How many workgroups can meet at one barrier."""
+    matrix: Literal["mma.sync", "wgmma", "mfma"] | None = None
+    """The matrix instruction. A kernel has to opt into `wgmma`, since code with it runs on sm_90 alone."""
     converts_f16: bool = True
     min_llvm: int = 20
     """The first major version of LLVM, among those supported, that knows the target."""
@@ -47,6 +49,7 @@ _AMPERE = Target(
     lane_registers=255,
     workgroup_registers=65536,
     shared_bytes=99 << 10,
+    matrix="mma.sync",
 )
 _HOPPER = replace(_AMPERE, llvm_cpu="sm_90", llvm_features="+ptx80", dependent_launch=True, max_cluster=8)
 
@@ -73,6 +76,7 @@ def _amd(name: str, wave_size: int, simd_registers: int, lds_kib: int, min_llvm:
         lane_registers=256,
         workgroup_registers=4 * wave_size * simd_registers,
         shared_bytes=lds_kib << 10,
+        matrix="mfma" if wave_size == 64 else None,
         min_llvm=min_llvm,
     )
 

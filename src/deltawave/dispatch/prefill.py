@@ -4,91 +4,117 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass
 
-from deltawave.compiler.ir import DType
 from deltawave.compiler.targets import Target
-from deltawave.dispatch.ids import PinRefused, format_id
-from deltawave.dispatch.prefill_ids import format_tile, is_chunked_id, parse_tile
+from deltawave.dispatch.ids import PinRefused, format_chunk_id, format_id, is_chunk_id, parse_chunk_id
 from deltawave.dispatch.select import AUTO, choose
-from deltawave.kernels.prefill.launches import Route
+from deltawave.dispatch.table import SIZES, Size, Table, prefill_table_for
+from deltawave.kernels.prefill.launches import Inputs, Pipeline, Route
 from deltawave.kernels.prefill.spec import TILES, ChunkSpec, ChunkTile, Precision
 from deltawave.kernels.request import Request
 from deltawave.kernels.spec import Spec
 
+_LEAST_PIECES = 8
+_LEAST_LONG_ROW = 4096
+_PIECE_GRAIN = 64
+
 
 @dataclass(frozen=True)
 class PrefillChoice:
-    route: Route
-    specs: tuple[ChunkSpec, ...] | Spec
-    """One for each of the route's precisions; or decode's."""
-    max_heads: int | None
-    """It serves calls of up to this many rows times value heads."""
+    pipeline: Pipeline
     reason: str
 
     @property
     def id(self) -> str:
-        return format_id(self.specs.config) if isinstance(self.specs, Spec) else format_tile(self.specs[0].tile)
+        specs = self.pipeline.specs
+        return format_id(specs.config) if isinstance(specs, Spec) else format_chunk_id(specs[0].tile)
+
+
+def size_of(rows: int, tokens: int, heads: int, processors: int) -> Size:
+    """A call's, with `tokens` in all: whether its heads fill the GPU, could each take two processors, or many."""
+    if rows * heads * _LEAST_PIECES <= processors and tokens >= max(1, rows) * _LEAST_LONG_ROW:
+        return "long"
+    return "few" if rows * heads * 2 <= processors else "many"
+
+
+def possible_sizes(heads: int, processors: int) -> set[Size]:
+    return {
+        size_of(rows, rows * length, heads, processors) for rows in (1, processors) for length in (1, _LEAST_LONG_ROW)
+    }
+
+
+def piece_tokens(rows: int, tokens: int, groups: int, processors: int) -> int:
+    """The length of a piece, such that all of them, with `groups` workgroups each, are resident at once."""
+    pieces = max(1, processors // groups - (rows - 1))  # Each further row may leave a short one.
+    return _PIECE_GRAIN * max(1, math.ceil(tokens / (pieces * _PIECE_GRAIN)))
 
 
 def choose_prefill(
-    request: Request, target: Target, inputs: tuple[DType, DType, DType], strength: float | None, pin: str | None = None
-) -> tuple[PrefillChoice, ...]:
-    """A choice for each range of call sizes, smallest first. All of them give the same bits."""
-    route, pin = Route.of(request, inputs, strength, chunked=True), None if pin == AUTO else pin
+    request: Request, target: Target, inputs: Inputs, strength: float | None, pin: str | None = None
+) -> Mapping[Size, PrefillChoice]:
+    route, pin = Route.of(request, inputs, strength), None if pin == AUTO else pin
     objection = _objection(route, target)
-    if pin is not None and is_chunked_id(pin):
-        tile = parse_tile(pin)
+    if pin is not None and is_chunk_id(pin):
+        tile = parse_chunk_id(pin)
         if reason := objection or _spec(route, target, tile, route.precisions[0]).refusal:
-            raise PinRefused(f"config {format_tile(tile)!r}: {reason}")
-        return (PrefillChoice(route, _specs(route, target, tile, tile), None, "pinned"),)
+            raise PinRefused(f"config {format_chunk_id(tile)!r}: {reason}")
+        return dict.fromkeys(SIZES, PrefillChoice(_pipeline(route, target, tile, tile), "pinned"))
     if pin is not None or objection:
         route = Route.of(request, inputs, strength, chunked=False)
         reason = "pinned, token by token" if pin else f"token by token, with decode's tile, since {objection}"
-        return (PrefillChoice(route, choose(route.recurrence, target, pin)[-1].spec, None, reason),)
-    return _from_table(route, target)
+        pipeline = Pipeline(route, choose(route.recurrence, target, pin)[-1].spec)
+        return dict.fromkeys(SIZES, PrefillChoice(pipeline, reason))
+    return _from_table(route, target, prefill_table_for(target, request.kind))
+
+
+def legal_tiles(route: Route, target: Target) -> list[ChunkTile]:
+    return [] if _objection(route, target) else _fitting(route, target, route.precisions[0])
 
 
 @functools.cache
-def _from_table(route: Route, target: Target) -> tuple[PrefillChoice, ...]:
-    bands = [(64, ChunkTile(4, 1, 2, True)), (None, ChunkTile(4, 1, 1, True))]
-    return tuple(PrefillChoice(route, _specs(route, target, tile, bands[-1][1]), n, "table") for n, tile in bands)
+def _from_table(route: Route, target: Target, table: Table) -> Mapping[Size, PrefillChoice]:
+    tiles, choices = table.prefill[route.request.kind], {}
+    source = f"the shipped table for {table.target}" if table.origin == "shipped" else f"the table {table.origin}"
+    if table.target != target.name:
+        source = f"borrowed from {source}; not measured on {target.name}"
+    for size, tile in tiles.items():
+        objection = _spec(route, target, tile, route.precisions[0]).refusal
+        reason = f"{source}; its tile gave way to the nearest legal one, since {objection}" if objection else source
+        choices[size] = PrefillChoice(_pipeline(route, target, tile, tiles["few"]), reason)
+    return choices
 
 
-def for_heads(choices: Sequence[PrefillChoice], heads: int | None) -> PrefillChoice:
-    """None stands for a large call."""
-    return next(x for x in choices if x.max_heads is None or (heads is not None and heads <= x.max_heads))
-
-
-def legal_tiles(route: Route, target: Target, precision: Precision | None = None) -> list[ChunkTile]:
-    return [tile for tile in TILES if not _spec(route, target, tile, precision or route.precisions[0]).refusal]
-
-
+@functools.cache
 def _objection(route: Route, target: Target) -> str | None:
     if not route.precisions:
         return "the chunked kernel needs q, k and v in 16 bits"
-    if all(legal_tiles(route, target, precision) for precision in route.precisions):
-        return None
-    smallest = _spec(route, target, ChunkTile(1, 1, 1), route.precisions[-1])
-    return smallest.refusal if smallest.lacks_instruction else f"no tile fits {target.name} at this head size"
+    if target.matrix is None:
+        return f"{target.name} has no matrix instruction that deltawave uses"
+    fits = all(_fitting(route, target, precision) for precision in route.precisions)
+    return None if fits else f"no tile of the chunked kernel fits {target.name} at this head size"
+
+
+@functools.cache
+def _fitting(route: Route, target: Target, precision: Precision) -> list[ChunkTile]:
+    return [tile for tile in TILES if not _spec(route, target, tile, precision).refusal]
 
 
 def _spec(route: Route, target: Target, tile: ChunkTile, precision: Precision) -> ChunkSpec:
-    return ChunkSpec(route.recurrence, target, tile, precision, route.inputs)
+    return ChunkSpec(route.recurrence, target, tile, precision, route.inputs, "piece" if tile.pieces else "row")
 
 
-def _specs(route: Route, target: Target, tile: ChunkTile, for_redo: ChunkTile) -> tuple[ChunkSpec, ...]:
-    """Each tile, or the legal one nearest to it."""
-
+@functools.cache
+def _pipeline(route: Route, target: Target, tile: ChunkTile, for_redo: ChunkTile) -> Pipeline:
     def nearest(wanted: ChunkTile, precision: Precision) -> ChunkSpec:
-        spec = _spec(route, target, wanted, precision)
-
         def distance(other: ChunkTile) -> tuple[float, ...]:
-            unused = replace(spec, tile=other).span * other.parts / route.request.value_dim
-            gaps = [abs(math.log(x / y)) for x, y in zip(other[:3], wanted[:3], strict=True)]
-            return (2 * gaps[0] + 0.1 * gaps[1] + gaps[2] + math.log(unused) + 0.5 * (other.wgmma != wanted.wgmma), *gaps)
+            preparers, strips, parts = (abs(math.log(x / y)) for x, y in zip(other[:3], wanted[:3], strict=True))
+            padding = math.log(_spec(route, target, other, precision).span * other.parts / route.request.value_dim)
+            return other != wanted, 2 * preparers + parts + padding + 0.1 * strips + 0.5 * (other.wgmma != wanted.wgmma)
 
-        return spec if not spec.refusal else replace(spec, tile=min(legal_tiles(route, target, precision), key=distance))
+        fitting = _fitting(route, target, precision)
+        alike = [x for x in fitting if x.pieces == wanted.pieces] or fitting
+        return _spec(route, target, min(alike, key=distance), precision)
 
-    return tuple(map(nearest, (tile, for_redo), route.precisions))
+    return Pipeline(route, tuple(map(nearest, (tile, for_redo._replace(pieces=False)), route.precisions)))

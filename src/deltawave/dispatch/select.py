@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from deltawave.compiler.targets import Target
-from deltawave.dispatch.ids import CPU_ID, PinRefused, parse_id
+from deltawave.dispatch.ids import CPU_ID, PinRefused, is_chunk_id, parse_chunk_id, parse_id
 from deltawave.dispatch.space import legal_tiles, resolve
 from deltawave.dispatch.table import Band, Case, Table, table_for
 from deltawave.kernels.config import Config, Tile
@@ -61,7 +61,7 @@ def for_batch(choices: Sequence[Choice], batch: int | None) -> Choice:
 
 def check_cpu_pin(pin: str | None) -> None:
     if pin not in (None, AUTO, CPU_ID):
-        parse_id(str(pin))
+        (parse_chunk_id if is_chunk_id(str(pin)) else parse_id)(str(pin))
         raise PinRefused(f"config {pin!r} is a GPU's; the CPU has no tiles, and the one configuration {CPU_ID!r}")
 
 

@@ -5,15 +5,16 @@ from __future__ import annotations
 import functools
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from deltawave.compiler.targets import AMD_TARGETS, Target
-from deltawave.dispatch.ids import format_id, parse_id
+from deltawave.dispatch.ids import format_chunk_id, format_id, parse_chunk_id, parse_id
 from deltawave.kernels.config import Config
 from deltawave.kernels.knobs import KNOBS
+from deltawave.kernels.prefill.spec import ChunkTile
 from deltawave.kernels.request import Kind, Request
 
 FORMAT = 1
@@ -40,6 +41,11 @@ class Case(NamedTuple):
 CASES = tuple(Case(kind, fused, bits) for kind in ("gdn", "kda") for fused in (False, True) for bits in (16, 32))
 
 
+Size: TypeAlias = Literal["long", "few", "many"]
+"""What selects a row of prefill's, the gate kind aside. `prefill.size_of` defines them."""
+SIZES: tuple[Size, ...] = ("long", "few", "many")
+
+
 class Band(NamedTuple):
     max_batch: int | None
     config: Config
@@ -56,6 +62,7 @@ class Table:
     origin: str = ""
     document: Mapping[str, Any] = field(default_factory=dict)
     """The file as it was read, with any fields that its owner added."""
+    prefill: Mapping[Kind, Mapping[Size, ChunkTile]] = field(default_factory=dict)
 
     def credit(self, case: Case) -> str | None:
         """Whose measurement a case's rows are, if not one of `deltawave tune`."""
@@ -73,22 +80,39 @@ class Table:
         ]
         header = {"format": FORMAT, "target": self.target, "head_size": self.head_size}
         measured = {**kept.get("measured", {}), **self.measured}
-        return json.dumps({**kept, **header, "measured": measured, "rows": rows}, indent=2) + "\n"
+        document = {**kept, **header, "measured": measured, "rows": rows}
+        if self.prefill:
+            document["prefill_rows"] = [
+                row for row in kept.get("prefill_rows", []) if row["gate"] not in self.prefill
+            ] + [
+                {"gate": kind, "size": size, "id": format_chunk_id(tile)}
+                for kind, tiles in self.prefill.items()
+                for size, tile in tiles.items()
+            ]
+        return json.dumps(document, indent=2) + "\n"
 
 
 def table_for(target: Target, case: Case) -> Table:
     """The user's table if it has the case, else the target's own if that has, else the one that it borrows."""
+    if own := next((table for table in _own_tables(target) if case in table.rows), None):
+        return own
+    lent = _read_once(SHIPPED / f"{_LENDERS[target.family]}.json")
+    return _for_another_amd_target(lent, target) if target.family == "amd" else lent
+
+
+def prefill_table_for(target: Target, kind: Kind) -> Table:
+    own = (table for table in _own_tables(target) if kind in table.prefill)
+    return next(own, None) or _read_once(SHIPPED / f"{_LENDERS['nvidia']}.json")
+
+
+def _own_tables(target: Target) -> Iterator[Table]:
     if path := os.environ.get("DELTAWAVE_TABLE"):
         table = _read_once(Path(path).expanduser())
         if table.target != target.name:
             raise ValueError(f"DELTAWAVE_TABLE names {path}, a table for {table.target}; this target is {target.name}")
-        if case in table.rows:
-            return table
-    own = SHIPPED / f"{target.name}.json"
-    if own.exists() and case in _read_once(own).rows:
-        return _read_once(own)
-    lent = _read_once(SHIPPED / f"{_LENDERS[target.family]}.json")
-    return _for_another_amd_target(lent, target) if target.family == "amd" else lent
+        yield table
+    if (shipped := SHIPPED / f"{target.name}.json").exists():
+        yield _read_once(shipped)
 
 
 @functools.cache
@@ -134,7 +158,29 @@ def _parse(document: Any, origin: str) -> Table:
             raise ValueError(f"row {number}: {error}") from None
     ordered = {case: in_batch_order(bands, f"the rows for {case}") for case, bands in rows.items()}
     target, measured = _field(document, "target", str), _field(document, "measured", dict)
-    return Table(target, tuple(head_size), measured, ordered, origin, document)
+    return Table(target, tuple(head_size), measured, ordered, origin, document, _prefill_rows(document))
+
+
+def _prefill_rows(document: Any) -> dict[Kind, dict[Size, ChunkTile]]:
+    rows: dict[Kind, dict[Size, ChunkTile]] = {}
+    for number, row in enumerate(_field(document, "prefill_rows", list) if "prefill_rows" in document else (), 1):
+        try:
+            kind, size, tile = (
+                _field(row, "gate", str),
+                _field(row, "size", str),
+                parse_chunk_id(_field(row, "id", str)),
+            )
+            if kind not in ("gdn", "kda") or size not in SIZES or size in rows.get(kind, ()):
+                raise ValueError(f"gate is {kind!r} and size {size!r}; they need gdn or kda, and each of {SIZES} once")
+            if tile.pieces and size != "long":
+                raise ValueError(f"its size is {size!r}; only 'long' may have pieces")
+            rows.setdefault(kind, {})[size] = tile
+        except ValueError as error:
+            raise ValueError(f"prefill row {number}: {error}") from None
+    for kind, tiles in rows.items():
+        if len(tiles) < len(SIZES):
+            raise ValueError(f"the prefill rows for {kind} need one for each size of {SIZES}")
+    return rows
 
 
 def in_batch_order(bands: Sequence[Band], label: str = "the rows") -> tuple[Band, ...]:

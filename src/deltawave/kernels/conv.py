@@ -108,7 +108,11 @@ def each_part(args: LayerArguments, row: Row, channel: Value) -> Iterator[tuple[
         with when((channel >= first) & (channel < stop)):
             size = request.value_dim if name == "v" else request.key_dim
             number, start = (channel - first) // size, (channel - first) % size
-            yield name, Head.at(args, row.number, number) if name == "v" else Head(args, row.number, 0, number, 0), start
+            yield (
+                name,
+                Head.at(args, row.number, number) if name == "v" else Head(args, row.number, 0, number, 0),
+                start,
+            )
 
 
 def load_taps(args: Arguments, row: Row, channel: Index, width: int, mask: Mask = True) -> list[Value]:

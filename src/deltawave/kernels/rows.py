@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from deltawave.compiler.control import Cell, loop, when
 from deltawave.compiler.ir import I32, I64, Hint
 from deltawave.compiler.maths import clamp
-from deltawave.compiler.values import Index, Mask, Number, Value, constant, scalar_argument, select
+from deltawave.compiler.values import Index, Mask, Number, Value, as_value, constant, scalar_argument, select
 from deltawave.kernels.arguments import Arguments
 from deltawave.kernels.request import Signature
 
@@ -68,23 +68,28 @@ def locate_row(args: Arguments, position: Value, hint: Hint = "default") -> Row:
 
 
 def count_stretches(signature: Signature, rows: int, tokens: int, size: int) -> int:
-    """How many stretches of `size` tokens `locate_stretch` needs to cover every row. Some are empty."""
-    return tokens // size + grid_rows(signature, rows) if signature.tokens == "ragged" else rows * -(-tokens // size)
+    """How many stretches of `size` tokens cover the rows. Each row has at least one, and some are empty."""
+    return tokens // size + grid_rows(signature, rows) if signature.tokens == "ragged" else rows * (tokens // size + 1)
 
 
-def locate_stretch(args: Arguments, number: Value, size: int) -> tuple[Row, Value]:
-    """A stretch's row, and its first token, which may lie outside that row."""
+def first_stretch(args: Arguments, position: Value, row: Row, size: Index) -> Value:
+    """With `cu_seqlens`, this numbering leaves room for every row's stretches, and needs no running sum."""
+    if args.signature.tokens == "ragged":
+        return position + as_value(row.first_token, I32) // size
+    return position * (scalar_argument("tokens", I32) // size + 1)
+
+
+def locate_stretch(args: Arguments, number: Value, size: Index) -> tuple[Value, Row, Value]:
+    """The position of a stretch's row, that row, and the stretch's first token, which may lie outside it."""
     tokens = scalar_argument("tokens", I32)
-    if args.signature.tokens != "ragged":
-        per_row = (tokens + (size - 1)) // size
-        return locate_row(args, number // per_row), number % per_row * size
-
-    # Numbering each row's stretches from `first_token // size + position` leaves room for all, with no running sum.
-    low, high = Cell(constant(0, I32)), Cell(scalar_argument("rows", I32) + 1)
-    with loop(0, scalar_argument("search_steps", I32)), when(low.get() < high.get()):
-        middle = (low.get() + high.get() + 1) // 2
-        fits = clamp(args["cu_seqlens"][middle - 1].load(), 0, tokens).to(I32) // size + middle <= number
-        low.set(select(fits, middle, low.get()))
-        high.set(select(fits, high.get(), middle - 1))
-    row = locate_row(args, low.get())
-    return row, (number - low.get() - row.first_token // size) * size + row.first_token
+    position = number // (tokens // size + 1)
+    if args.signature.tokens == "ragged":
+        low, high = Cell(constant(0, I32)), Cell(scalar_argument("rows", I32) + 1)
+        with loop(0, scalar_argument("search_steps", I32)), when(low.get() < high.get()):
+            middle = (low.get() + high.get() + 1) // 2
+            fits = clamp(args["cu_seqlens"][middle - 1].load(), 0, tokens).to(I32) // size + middle <= number
+            low.set(select(fits, middle, low.get()))
+            high.set(select(fits, high.get(), middle - 1))
+        position = low.get()
+    row = locate_row(args, position)
+    return position, row, (number - first_stretch(args, position, row, size)) * size + row.first_token

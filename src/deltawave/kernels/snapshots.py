@@ -38,7 +38,9 @@ class Snapshots:
             latest.set(select(taken, token, latest.get()))
         bad, self._shuffled = outside.get(), shuffled.get()
         self._count = select(bad, 0, self._count)
-        self.row = replace(row, live=~bad & row.live, stores=~bad & row.stores, filler=select(bad, math.nan, row.filler))
+        self.row = replace(
+            row, live=~bad & row.live, stores=~bad & row.stores, filler=select(bad, math.nan, row.filler)
+        )
         self.overwrite_source = False if "snapshot_state" in args else overwrites.get()
 
     def pool(self, name: str) -> Tensor:
@@ -79,9 +81,9 @@ class Snapshots:
 
     @contextmanager
     def _each_candidate(self) -> Iterator[tuple[Value, Value]]:
-        own = (clamp(self._turn + step, 0, self._count) for step in (0, 1))
-        first, stop = (select(self._shuffled, every, one) for every, one in zip((0, self._count), own, strict=True))
-        with loop(first, stop) as j:
+        """In ascending order, a turn need look only at the snapshot of its own number."""
+        first, stop = (clamp(self._turn + step, 0, self._count) for step in (0, 1))
+        with loop(select(self._shuffled, 0, first), select(self._shuffled, self._count, stop)) as j:
             slot, token, taken = self._entry(j)
             with when(taken):
                 yield slot, token

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -32,7 +33,11 @@ def is_masked(request: Request, target: Target) -> bool:
 
 
 def unknown_size(tile: Tile) -> str | None:
-    for (name, values), value in zip(TILE_AXES.items(), tile, strict=True):
+    return outside_axes(TILE_AXES, tile)
+
+
+def outside_axes(axes: Mapping[str, Sequence[int]], sizes: Sequence[int]) -> str | None:
+    for (name, values), value in zip(axes.items(), sizes, strict=True):
         if value not in values:
             return f"{name} is {value}; it needs to be one of {', '.join(map(str, values))}"
     return None

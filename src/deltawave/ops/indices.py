@@ -48,7 +48,9 @@ class IndexRules:
             stores = self._snapshot_stores(readers, edges, snapshots, positions, strict=races)
             if races:
                 is_apart = self.snapshot_slots is not None
-                _check_races({} if is_apart else readers, [*([] if is_apart else writers.items()), *stores], "snapshots")
+                _check_races(
+                    {} if is_apart else readers, [*([] if is_apart else writers.items()), *stores], "snapshots"
+                )
 
     def _snapshot_stores(
         self, rows: Iterable[int], edges: list[int] | None, snapshots: Tensor, positions: Tensor | None, *, strict: bool
@@ -68,7 +70,9 @@ class IndexRules:
                     if stored.setdefault((row, slot), position) != position and strict:
                         raise ValueError(f"snapshots has row {row} write slot {slot} twice; it needs one writer")
                 elif strict and positions is not None:
-                    raise ValueError(f"snapshots.positions[{row}, {j}] is {position}; it needs to be from 0 to {length}")
+                    raise ValueError(
+                        f"snapshots.positions[{row}, {j}] is {position}; it needs to be from 0 to {length}"
+                    )
         return list(stored)
 
     def _names_a_slot(self, index: int) -> bool:

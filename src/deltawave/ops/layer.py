@@ -80,7 +80,9 @@ class LayerCall:
         rules = IndexRules(axes.rows, state.shape[0], int(scalars["null_slot"]), axes.tokens)
         if self.snapshots is not None:
             views |= check.snapshots(self.snapshots, axes.rows, state, views.get("taps"))
-            rules = replace(rules, snapshot_slots=views["snapshot_state"].shape[0] if "snapshot_state" in views else None)
+            rules = replace(
+                rules, snapshot_slots=views["snapshot_state"].shape[0] if "snapshot_state" in views else None
+            )
             scalars["snapshots"] = views["snapshot_indices"].shape[1]
             scalars["snapshot_slots"] = views.get("snapshot_state", state).shape[0]
         scalars["search_steps"] = (axes.rows + 1).bit_length()

@@ -52,7 +52,9 @@ class Arrangement:
         def operand(name: str, view: View) -> Operand:
             if name in _POOLS + _WEIGHTS:
                 return pool_operand(view) if name in _POOLS else weight_operand(view)
-            return input_operand(view, is_vector=name in self.vectors, dense=dense or name in self.workspace)
+            if name in self.workspace:
+                return Operand(view.dtype, (None, *view.strides[1:]), aligned=True)
+            return input_operand(view, is_vector=name in self.vectors, dense=dense)
 
         return tuple((name, operand(name, view)) for name, view in self.views.items())
 

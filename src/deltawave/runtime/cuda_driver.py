@@ -132,4 +132,6 @@ def _launch_config(kernel: Kernel, grid: int) -> _LaunchConfig:
     if kernel.cluster > 1:
         attributes.append(_LaunchAttribute(_CLUSTER_DIMENSION, 0, (kernel.cluster, 1, 1)))
     array = (_LaunchAttribute * len(attributes))(*attributes)
-    return _LaunchConfig((grid, 1, 1), (kernel.threads, 1, 1), kernel.dynamic_shared_bytes, None, array, len(attributes))
+    return _LaunchConfig(
+        (grid, 1, 1), (kernel.threads, 1, 1), kernel.dynamic_shared_bytes, None, array, len(attributes)
+    )

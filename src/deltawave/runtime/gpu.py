@@ -37,6 +37,10 @@ class GpuRuntime(Runtime):
     def memory_bytes(self) -> int:
         return int(torch.cuda.get_device_properties(self._index).total_memory)
 
+    @functools.cached_property
+    def processors(self) -> int:
+        return int(torch.cuda.get_device_properties(self._index).multi_processor_count)
+
     def record(self, work: Callable[[], object]) -> Callable[[], object]:
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.stream(self._capture_stream):

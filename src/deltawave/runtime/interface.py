@@ -59,6 +59,11 @@ class Runtime(ABC):
     def memory_bytes(self) -> int:
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
+    @property
+    def processors(self) -> int:
+        """A GPU's multiprocessors or compute units. One that is only simulated, or exported for, has an H100's."""
+        return 132
+
     def without_dependent_launch(self) -> Runtime:
         """The same device, with kernels that start only when the one before has finished."""
         twin = copy.copy(self)

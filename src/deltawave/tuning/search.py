@@ -22,7 +22,7 @@ Times: TypeAlias = Mapping[Config, Sequence[float]]
 """Microseconds at each shape, of the configurations that ran and were right."""
 
 _USUAL_KNOBS: dict[str, Setting] = dict.fromkeys(
-    ("interleave_cols", "stream_rows", "conv_once", "out_lds", "cluster_taps"), True
+    ("interleave_cols", "stream_rows", "conv_once", "out_lds", "cluster_taps", "dpp_reduce"), True
 ) | {"prefetch": "all"}
 _LANE_ELEMENTS = range(16, 129)
 _CLIMBERS = (3, 2, 2, 1)

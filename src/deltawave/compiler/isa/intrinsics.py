@@ -19,6 +19,11 @@ class Intrinsic:
     instead: str = "compile for one of those targets"
 
 
+def _mfma(shape: str, element: str, instruction: str) -> Intrinsic:
+    operands = (f"<4 x {element}>", f"<4 x {element}>", "<4 x float>", "i32 0", "i32 0", "i32 0")
+    return Intrinsic(f"mfma.f32.{shape}", "<4 x float>", operands, "multiply", instruction, "go token by token")
+
+
 _SWIZZLE_INSTEAD = "pin a tile with WTK of at most 16 and dpp_reduce, without norm"
 
 INTRINSICS = {
@@ -40,5 +45,9 @@ INTRINSICS = {
         Intrinsic("ds.bpermute", "i32", ("i32", "i32"), "lane_sum", "ds_bpermute_b32", "run the norm apart"),
         Intrinsic("s.barrier", "void", (), "barrier", "s_barrier", "run the conv and the norm apart"),
         Intrinsic("sched.barrier", "void", ("i32 0",), "schedule_fence", "a fence for LLVM's scheduler"),
+        Intrinsic("wave.barrier", "void", (), "wave_barrier", "a fence for LLVM's passes"),
+        Intrinsic("readfirstlane.i32", "i32", ("i32",), "wave_id", "v_readfirstlane_b32"),
+        _mfma("16x16x16bf16.1k", "i16", "v_mfma_f32_16x16x16_bf16"),
+        _mfma("16x16x16f16", "half", "v_mfma_f32_16x16x16_f16"),
     )
 }

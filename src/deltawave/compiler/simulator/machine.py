@@ -98,7 +98,8 @@ class _Workgroups:
             raise KernelFault("a handover lies outside any role")
         while self.roles:
             paused, arrived = [], np.zeros_like(self.running)
-            for role, self.running in self.roles:
+            for role, running in self.roles:
+                self.running = running
                 for _ in role:
                     paused.append((role, self.running))
                     arrived |= self.running
@@ -156,7 +157,8 @@ class _Workgroups:
 
     def _mma(self, op: Op, a: Array, b: Array, c: Array) -> Array:
         self._require_together(self.kernel.target.wave_size, "a matrix operation")
-        return matrix.execute(op.attr, *(_widen(x) if op.args[0].dtype is BF16 else x for x in (a, b)), c)
+        a, b = (_widen(x) if op.args[0].dtype is BF16 else x for x in (a, b))
+        return matrix.execute(op.attr, a, b, c)
 
     def _ldmatrix(self, op: Op, offset: Array, mask: Array) -> Array:
         self._require_together(32, "ldmatrix")

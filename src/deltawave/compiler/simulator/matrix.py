@@ -74,4 +74,4 @@ def wgmma_rows(start: Array, lane: Array, tile: int, batch: Wgmma) -> Array:
         offset = start + n // 4 * batch.block_stride + n % 4 * 8 + k * eight_rows + row * 32
     else:
         offset = start + n * eight_rows + row * 32 + k * 8
-    return offset ^ (offset >> 3 & 0b11000)  # Bits 7 and 8 of the byte's address flip bits 4 and 5.
+    return np.asarray(offset ^ (offset >> 3 & 0b11000))  # Bits 7 and 8 of the byte's address flip bits 4 and 5.

@@ -1,4 +1,4 @@
-"""Prefill on the CPU: a task keeps one head's state on its stack, in f32, and takes four tokens through it at a time."""
+"""Prefill on the CPU: a task keeps one head's state on its stack, in f32, and takes it through four tokens at once."""
 
 from __future__ import annotations
 
@@ -58,7 +58,9 @@ class _State:
         self._height = math.gcd(request.value_dim, 32 if current().target.vector_bytes == 64 else 8)
         self._slabs = Tensor.shared("slabs", F32, request.value_dim // self._height, request.key_dim, self._height)
         for lines, columns in self._each_square(source):
-            for column, x in zip(columns, self._turned([line.load(_SQUARE, mask=loads) for line in lines]), strict=True):
+            for column, x in zip(
+                columns, self._turned([line.load(_SQUARE, mask=loads) for line in lines]), strict=True
+            ):
                 column.store(x)
 
     def store(self, destination: Tensor) -> None:

@@ -52,7 +52,9 @@ class Quartet:
     def _stage_keys(self) -> None:
         request = self._chunk.head.args.request
         width = vector_width(request.key_dim)
-        names = [(x, i, j) for x in "kq" for i, j in _EARLIER] + [(x, i, i) for i in range(TOKENS) for x in ("qq", "k", "q")]
+        names = [(x, i, j) for x in "kq" for i, j in _EARLIER] + [
+            (x, i, i) for i in range(TOKENS) for x in ("qq", "k", "q")
+        ]
         totals = {name: Cell(constant(0.0, F32, width)) for name in names}
         head_decays = self._decays(0, 1) if request.kind == "gdn" else None
 
@@ -98,7 +100,9 @@ class Quartet:
         """A head's tokens lie pages apart, where the processor does not look ahead."""
         request = self._chunk.head.args.request
         sizes = {"q": request.key_dim, "k": request.key_dim, "v": request.value_dim, "out": request.value_dim, "b": 1}
-        sizes |= {"a": request.key_dim if request.kind == "kda" else 1} | ({"z": request.value_dim} if request.norm else {})
+        sizes |= {"a": request.key_dim if request.kind == "kda" else 1} | (
+            {"z": request.value_dim} if request.norm else {}
+        )
         with loop(TOKENS, 2 * TOKENS) as i:
             for name, size in sizes.items():
                 part = replace(self._chunk.head, token=self._chunk.start + i)[name]

@@ -13,12 +13,13 @@ from deltawave.compiler.trace import Trace
 from deltawave.compiler.values import Value, concat
 from deltawave.kernels.arguments import Head, LayerArguments
 from deltawave.kernels.gpu.inputs import Inputs
-from deltawave.kernels.gpu.lanes import Lanes
+from deltawave.kernels.gpu.lanes import Lanes, Run
 from deltawave.kernels.gpu.outputs import outputs_for
 from deltawave.kernels.gpu.state import HeldRows, prefetch_state
 from deltawave.kernels.recurrence import Step
 from deltawave.kernels.request import LayerSignature
 from deltawave.kernels.rows import Row, locate_row
+from deltawave.kernels.snapshots import Snapshots
 from deltawave.kernels.spec import Spec
 
 
@@ -89,23 +90,29 @@ def _one_token(lanes: Lanes, head: Head, row: Row) -> None:
 
 def _many_tokens(lanes: Lanes, head: Head, row: Row) -> None:
     """The state stays in registers, in f32, from a row's first token to its last."""
+    snapshots = Snapshots(head.args, row)
+    row, every_row = snapshots.row, range(lanes.spec.held_rows)
     with lanes.each_pass() as runs:
         state = HeldRows(lanes, head, row, runs)
-        cells = [Cell(state[i]) for i in range(lanes.spec.held_rows)]
-        with loop(row.first_token, row.stop_token) as t:
-            head = replace(head, token=t)
-            inputs = Inputs(lanes, head, row)
-            token, v, outputs = (
-                _Token(lanes, head, inputs),
-                inputs.read("v", runs),
-                outputs_for(lanes, head, row, inputs),
-            )
-            outputs.begin(runs)
-            results = []
-            for batch in state.batches():
-                rows, o = token.advance([cells[i].get() for i in batch], v.take(batch))
-                for i, new in zip(batch, rows, strict=True):
-                    cells[i].set(new)
-                results.append(o)
-            outputs.put(concat(results))
-        state.store(range(len(cells)), [cell.get() for cell in cells])
+        cells = [Cell(state[i]) for i in every_row]
+        with snapshots.each_segment() as (first, stop):
+            with loop(first, stop) as token:
+                _advance_cells(lanes, replace(head, token=token), row, runs, state.batches(), cells)
+            for slot in snapshots.each_due():
+                state.store(every_row, [cell.get() for cell in cells], snapshots.pool("state")[slot, head.number])
+        state.store(every_row, [cell.get() for cell in cells])
+
+
+def _advance_cells(
+    lanes: Lanes, head: Head, row: Row, runs: list[Run], batches: list[range], cells: list[Cell]
+) -> None:
+    inputs = Inputs(lanes, head, row)
+    token, v, outputs = _Token(lanes, head, inputs), inputs.read("v", runs), outputs_for(lanes, head, row, inputs)
+    outputs.begin(runs)
+    results = []
+    for batch in batches:
+        rows, o = token.advance([cells[i].get() for i in batch], v.take(batch))
+        for i, new in zip(batch, rows, strict=True):
+            cells[i].set(new)
+        results.append(o)
+    outputs.put(concat(results))

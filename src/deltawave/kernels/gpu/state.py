@@ -28,7 +28,7 @@ class HeldRows:
         self._loaded = [
             [
                 self._at(source, down, across).load(
-                    down.width * across.width, mask=row.live & down.mask & across.mask, hint=hint
+                    down.width * across.width, mask=row.loads & down.mask & across.mask, hint=hint
                 )
                 for across in self._across
             ]
@@ -46,14 +46,16 @@ class HeldRows:
         size = self._down[0].width if self._lanes.spec.config.has("stream_rows") else count
         return [range(first, first + size) for first in range(0, count, size)]
 
-    def store(self, batch: range, rows: Sequence[Value]) -> None:
+    def store(self, batch: range, rows: Sequence[Value], snapshot: Tensor | None = None) -> None:
+        """In the row's own slot, or in a snapshot's."""
+        destination, stores = (self._destination, self._row.stores) if snapshot is None else (snapshot, True)
         height, width, hint = self._down[0].width, self._across[0].width, self._hint("state_store_hint")
         for first in range(0, len(batch), height):
             down = self._down[batch[first] // height]
             pieces = zip(*(row.split(width) for row in rows[first : first + height]), strict=True)
             for across, piece in zip(self._across, pieces, strict=True):
-                mask = self._row.stores & down.mask & across.mask
-                self._at(self._destination, down, across).store(concat(piece), mask=mask, hint=hint)
+                mask = stores & down.mask & across.mask
+                self._at(destination, down, across).store(concat(piece), mask=mask, hint=hint)
 
     def _at(self, state: Tensor, down: Run, across: Run) -> Tensor:
         if self._by_column:

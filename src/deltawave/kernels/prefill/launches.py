@@ -3,25 +3,37 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 from deltawave.compiler.ir import BF16, F16, F32, I32, DType, Kernel
 from deltawave.compiler.targets import Target
 from deltawave.kernels.cpu.prefill import prefill_kernel
 from deltawave.kernels.gpu.decode import decode_kernel
-from deltawave.kernels.prefill import passes
+from deltawave.kernels.prefill import passes, pieces
 from deltawave.kernels.prefill.chunked import chunked_kernel
 from deltawave.kernels.prefill.spec import MAX_STRENGTH, ChunkSpec, Precision
 from deltawave.kernels.request import LayerSignature, Request
 from deltawave.kernels.spec import Spec
 from deltawave.kernels.taps_stage import taps_groups_per_row, taps_kernel
 
+Unit: TypeAlias = Literal["row", "stretch", "piece", "token"]
+"""What a grid or a workspace grows with: `rows.grid_rows`, `rows.count_stretches` of either size, or the tokens."""
+Inputs: TypeAlias = tuple[DType, DType, DType]
+"""The types of q, k and v."""
+
 
 class Stage(NamedTuple):
     kernel: Kernel
-    per_row: int = 0
-    per_stretch: int = 0
-    """The grid is this for each of `rows.count_stretches`, or else `per_row` for each of `rows.grid_rows`."""
+    groups: int
+    per: Unit
+
+
+class Scratch(NamedTuple):
+    """A tensor of the workspace. Unless it is per token, its first axis takes in the unit's."""
+
+    dtype: DType
+    shape: tuple[int, ...]
+    per: Unit
 
 
 @dataclass(frozen=True)
@@ -31,12 +43,12 @@ class Route:
     request: Request
     precisions: tuple[Precision, ...]
     """Of the chunked kernels, in order. With none, the recurrence goes token by token."""
-    inputs: tuple[DType, DType, DType]
-    """The types in which q, k and v reach the recurrence."""
+    inputs: Inputs
+    """As they reach the recurrence."""
     output: DType
 
     @staticmethod
-    def of(request: Request, inputs: tuple[DType, DType, DType], strength: float | None, *, chunked: bool) -> Route:
+    def of(request: Request, inputs: Inputs, strength: float | None, *, chunked: bool = True) -> Route:
         """`strength` is the extreme of beta |k|^2, if the gate and the l2norm fix it."""
         is_mild = strength is not None and 0 <= strength <= MAX_STRENGTH
         precisions: tuple[Precision, ...] = ("single", "split")
@@ -55,35 +67,73 @@ class Route:
         """What is left between the conv's pass and the norm's."""
         return replace(self.request, conv=False, norm=False)
 
+
+@dataclass(frozen=True)
+class Pipeline:
+    route: Route
+    specs: tuple[ChunkSpec, ...] | Spec
+    """The chunked kernels, in order; or decode's, which goes token by token."""
+
     @property
-    def workspace(self) -> dict[str, DType]:
-        """`convolved_x` has the shape of x, `raw` that of the output, and `redo` an element for each head of a row."""
-        needs = {f"convolved_{x}": dtype for x, dtype in zip("qkv", self.inputs, strict=True) if self.request.conv}
-        # Before its norm, an output may be too small for f16.
-        needs |= {"raw": F32} if self.request.norm and self.output is F16 else {}
-        return needs | ({"redo": I32} if len(self.precisions) > 1 else {})
+    def cuts_rows(self) -> bool:
+        return not isinstance(self.specs, Spec) and self.specs[0].tile.pieces
 
+    @property
+    def groups(self) -> int:
+        """The recurrence's workgroups, for each row or each piece."""
+        return self.specs.groups_per_row if isinstance(self.specs, Spec) else self.specs[0].groups
 
-def gpu_stages(signature: LayerSignature, route: Route, specs: tuple[ChunkSpec, ...] | Spec) -> list[Stage]:
-    request, target = route.request, (specs if isinstance(specs, Spec) else specs[0]).target
-    raw = "raw" if "raw" in route.workspace else "out"
-    aliases = (*((x, f"convolved_{x}") for x in "qkv" if request.conv), ("out", raw))
-    inner = replace(signature, request=route.recurrence, aliases=aliases)
-    stages = []
-    if request.conv:
-        stages.append(Stage(passes.conv_kernel(signature, target), per_stretch=passes.conv_groups(request)))
-        stages.append(Stage(taps_kernel(signature, target), taps_groups_per_row(request)))
-    if isinstance(specs, Spec):
-        stages.append(Stage(decode_kernel(inner, specs), specs.groups_per_row))
-    else:
-        stages += [Stage(chunked_kernel(inner, spec), spec.groups_per_row) for spec in specs]
-    if request.norm:
-        normed = replace(signature, aliases=(("raw", raw),))
-        stages.append(Stage(passes.norm_kernel(normed, target), per_stretch=request.value_heads))
-    return stages
+    @property
+    def workspace(self) -> dict[str, Scratch]:
+        route, request, needs = self.route, self.route.request, {}
+        heads, size, rows = request.value_heads, request.key_dim, request.value_dim
+        keys, values = (request.key_heads, size), (request.key_heads, request.group, rows)
+        if request.conv:
+            for name, dtype, shape in zip("qkv", route.inputs, (keys, keys, values), strict=True):
+                needs[f"convolved_{name}"] = Scratch(dtype, shape, "token")
+        if request.norm and route.output is F16:  # Before its norm, an output may be too small for f16.
+            needs["raw"] = Scratch(F32, values, "token")
+        if len(route.precisions) > 1:
+            needs["redo"] = Scratch(I32, (heads,), "row")
+        if self.cuts_rows:
+            needs["summaries"] = Scratch(F32, (heads, rows + size, size), "piece")
+            needs["starts"] = Scratch(F32, (heads, rows, size), "piece")
+            needs |= {"doubts": Scratch(I32, (heads,), "piece")} if "redo" in needs else {}
+        return needs
+
+    def stages(self, signature: LayerSignature, target: Target) -> list[Stage]:
+        request, raw = self.route.request, "raw" if "raw" in self.workspace else "out"
+        aliases = (*((x, f"convolved_{x}") for x in "qkv" if request.conv), ("out", raw))
+        stages = self._recurrence(replace(signature, request=self.route.recurrence, aliases=aliases), target)
+        if request.conv:
+            conv = Stage(passes.conv_kernel(signature, target), passes.conv_groups(request), "stretch")
+            stages = [conv, _taps_stage(signature, target), *stages]
+        if request.norm:
+            normed = replace(signature, aliases=(("raw", raw),))
+            stages.append(Stage(passes.norm_kernel(normed, target), request.value_heads, "stretch"))
+        return stages
+
+    def _recurrence(self, signature: LayerSignature, target: Target) -> list[Stage]:
+        if isinstance(self.specs, Spec):
+            return [Stage(decode_kernel(signature, self.specs), self.groups, "row")]
+        stages = []
+        for spec in self.specs:
+            if spec.job == "piece":
+                summary = spec.summary
+                stages.append(Stage(chunked_kernel(signature, summary), summary.groups, "piece"))
+                stages.append(
+                    Stage(pieces.chain_kernel(signature, target), pieces.chain_groups_per_row(spec.request), "row")
+                )
+            stages.append(
+                Stage(chunked_kernel(signature, spec), spec.groups, "piece" if spec.job == "piece" else "row")
+            )
+        return stages
 
 
 def cpu_stages(signature: LayerSignature, target: Target) -> list[Stage]:
-    request = signature.request
-    stages = [Stage(prefill_kernel(signature, target), request.value_heads)]
-    return [*stages, Stage(taps_kernel(signature, target), taps_groups_per_row(request))] if request.conv else stages
+    main = Stage(prefill_kernel(signature, target), signature.request.value_heads, "row")
+    return [main, _taps_stage(signature, target)] if signature.request.conv else [main]
+
+
+def _taps_stage(signature: LayerSignature, target: Target) -> Stage:
+    return Stage(taps_kernel(signature, target), taps_groups_per_row(signature.request), "row")

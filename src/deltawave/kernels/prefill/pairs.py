@@ -7,9 +7,9 @@ from typing import NamedTuple, TypeAlias
 
 from deltawave.compiler.control import Cell
 from deltawave.compiler.ir import BF16, F16, F32
-from deltawave.compiler.lanes import distances, lane_sum
+from deltawave.compiler.lanes import distances, lane_sum, swap
 from deltawave.compiler.maths import dot
-from deltawave.compiler.matrix import COLUMNS, SIDE, Place, multiply_split, split, swap
+from deltawave.compiler.matrix import COLUMNS, SIDE, Place, multiply_split, split
 from deltawave.compiler.values import Value, concat, constant, select
 from deltawave.kernels.prefill.spec import ChunkSpec
 
@@ -20,7 +20,7 @@ _HALVES = (1, 2, 4, 8)
 
 
 class Pairs(NamedTuple):
-    """Tiles with a row and a column for each token. Nothing above the diagonal counts, and of `qq` only the diagonal."""
+    """Tiles with a row and a column for each token. Only the lower triangle counts, and of `qq` the diagonal."""
 
     qk: Value
     kk: Value

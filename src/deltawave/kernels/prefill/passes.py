@@ -59,7 +59,10 @@ def norm_kernel(signature: LayerSignature, target: Target) -> Kernel:
         with _stretch(args, group_id() // heads) as (row, first):
             results = []
             for position in (thread_id() // team + done for done in range(0, STRETCH, _THREADS // team)):
-                head, exists = Head.at(args, row.number, group_id() % heads, first + position), position < row.stop_token - first
+                head, exists = (
+                    Head.at(args, row.number, group_id() % heads, first + position),
+                    position < row.stop_token - first,
+                )
                 starts = [thread_id() % team * _NORM_RUN + done for done in range(0, size, team * _NORM_RUN)]
                 runs = [(start, exists & (start < size)) for start in starts]
                 outputs = [head["raw"].starting_at(start).load(_NORM_RUN, mask=mask).to(F32) for start, mask in runs]
@@ -76,6 +79,6 @@ def norm_kernel(signature: LayerSignature, target: Target) -> Kernel:
 def _stretch(args: LayerArguments, number: Value) -> Iterator[tuple[Row, Value]]:
     release_successor()
     await_predecessor()
-    row, first = locate_stretch(args, number, STRETCH)
+    _, row, first = locate_stretch(args, number, STRETCH)
     with when((first >= row.first_token) & (first < row.stop_token)):
         yield row, first

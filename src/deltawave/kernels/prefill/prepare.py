@@ -48,8 +48,9 @@ class Preparer:
         following = replace(chunk, start=chunk.start + spec.tile.preparers * CHUNK)
         for (token, column, mask), v in zip(self._dealt_values(), self._values.get(), strict=True):
             handoff.values(token // COLUMNS, token % COLUMNS).starting_at(column).store(v, mask=mask)
-        wave_barrier()
-        self._values.set(self._load_values(following)) if not self._by_block else None
+        if not self._by_block:
+            wave_barrier()  # It keeps the loads from going first, when they would need registers of their own.
+            self._values.set(self._load_values(following))
 
         pairs = KdaPairs(spec, place) if self._is_kda else GdnPairs(spec, place, chunk.head.args.signature.l2norm)
         if self._by_block:
@@ -61,12 +62,13 @@ class Preparer:
         else:
             for number, keys in enumerate(self._keys):
                 self._take_keys(chunk, number, keys.get(), pairs, handoff)
-                wave_barrier()  # It keeps the loads from going first, when they would need registers of their own.
+                wave_barrier()
                 keys.set(self._load_keys(following, number))
         matrices, gates = spread(spec, place, self._wave, pairs.finish()), self._gates.get()
 
         self._gates.set(self._load_gates(following))
-        self._values.set(self._load_values(following)) if self._by_block else None
+        if self._by_block:  # Only now are there registers to spare.
+            self._values.set(self._load_values(following))
         return solve(spec, place, self._wave, chunk, gates + self._parameters, matrices, handoff)
 
     def _take_keys(

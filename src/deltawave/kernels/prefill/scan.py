@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from typing import TypeAlias
 
 from deltawave.compiler.control import Cell
 from deltawave.compiler.ir import F32
@@ -15,24 +16,25 @@ from deltawave.kernels.chunk import Chunk
 from deltawave.kernels.prefill.handoff import Handoff
 from deltawave.kernels.prefill.spec import ChunkSpec
 
+Source: TypeAlias = Callable[[Value, Value, int, Mask], Value]
+"""From a row of the state, a first column, a count and a mask, to those elements."""
+
 
 class Scan:
     """Rows of the state never mix, so waves need nothing from each other. R, U and O have a token for each column."""
 
-    def __init__(
-        self, spec: ChunkSpec, place: Place, first_row: Value, wave: Value, state: Tensor, loads: Mask, out: Tensor | None
-    ) -> None:
-        self._spec, self._place, strips = spec, place, spec.tile.row_tiles
+    def __init__(self, spec: ChunkSpec, first_row: Value, wave: Value, initial: Source, out: Tensor | None) -> None:
+        place, strips = Place.here(), spec.tile.row_tiles
+        self._spec, self._place = spec, place
         self._height = place.rows * strips  # A lane's rows are adjacent, across its strips.
         self._local_row = (wave * SIDE + place.row) * strips
-        self._row, size = first_row + self._local_row, spec.request.value_dim
+        self._row, size = first_row + self._local_row, spec.rows
         self._inside = spec.span * spec.tile.parts == size or self._row < size
         self._numbers = range(2 * spec.blocks)
         self._out = None if out is None else out.transposed.starting_at(self._row).transposed
 
         def load(row: int, number: int) -> Value:
-            source = state[self._row + row]
-            return self._gather(number, lambda at, n, mask: source.starting_at(at).load(n, mask=mask & self._inside & loads))
+            return self._gather(number, lambda at, n, mask: initial(self._row + row, at, n, mask & self._inside))
 
         self._strips = [
             [Cell(concat(load(first + i, number) for i in range(place.rows)).to(F32)) for number in self._numbers]
@@ -47,7 +49,9 @@ class Scan:
         terms = [term for n in self._numbers for term in _terms([x[n] for x in state], spec.pieces, keys, n)]
         with_keys = Product(handoff.keys, terms, 2)
         values, head_decay = self._values(handoff), handoff.decay.load()
-        q_scale, k_scale = (place.in_every_row(handoff.scales[i].starting_at(place.column).load(COLUMNS)) for i in range(2))
+        q_scale, k_scale = (
+            place.in_every_row(handoff.scales[i].starting_at(place.column).load(COLUMNS)) for i in range(2)
+        )
         with_k, with_q = zip(*with_keys.result(), strict=True)
 
         high, *low = left_operands([fma(-k_scale, x, v) for x, v in zip(with_k, values, strict=True)], spec.pieces)

@@ -36,7 +36,7 @@ def spread(spec: ChunkSpec, place: Place, wave: Value, pairs: Pairs) -> Tensor:
 def solve(
     spec: ChunkSpec, place: Place, wave: Value, chunk: Chunk, gates: list[Value], matrices: Tensor, handoff: Handoff
 ) -> Value:
-    """`gates` are this lane's token's `b`, and what its GDN decay takes. The result is whether it needs split operands."""
+    """`gates` has `b` of this lane's token, then what a GDN decay takes. Returns whether it needs split operands."""
     writes, decays = (Tensor.shared(name, F32, spec.tile.preparers, CHUNK)[wave] for name in ("writes", "decays"))
     token, team, is_gdn = place.lane % CHUNK, place.lane // CHUNK, spec.request.kind == "gdn"
     takes_p, takes_l = team.equals(0), team.equals(1)
@@ -59,7 +59,10 @@ def solve(
     matrices[1, token].store(row, mask=takes_l)
     wave_barrier()
 
-    x = [select(token.equals(j) & takes_l, write * to_end, select((token >= j) & takes_p, p, 0.0)) for j, p in enumerate(row)]
+    x = [
+        select(token.equals(j) & takes_l, write * to_end, select((token >= j) & takes_p, p, 0.0))
+        for j, p in enumerate(row)
+    ]
     for i in range(SIDE - 1, 0, -1):
         l_row = matrices[1, i].load(math.ceil(i / COLUMNS) * COLUMNS)
         x[:i] = [fma(-x[i], l_row[j], x[j]) for j in range(i)]

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, TypeAlias
 
 from deltawave.compiler.ir import BF16, F32, DType
-from deltawave.compiler.matrix import SIDE, instruction
+from deltawave.compiler.matrix import SIDE
 from deltawave.compiler.panel import BLOCK
 from deltawave.compiler.targets import Target
 from deltawave.kernels.request import Request
+from deltawave.kernels.spec import outside_axes
 
 CHUNK = SIDE
 MAX_STRENGTH = 1.25
@@ -31,10 +32,21 @@ class ChunkTile(NamedTuple):
     parts: int
     """BPV: workgroups that share a head, each with its own rows. Each prepares every chunk."""
     wgmma: bool = False
+    """Scan with `wgmma`, four waves together, instead of each on its own."""
+    pieces: bool = False
+    """Cut rows into pieces that run side by side."""
+
+    @property
+    def knobs(self) -> list[str]:
+        return [name for name in self._field_defaults if getattr(self, name)]
+
+    @property
+    def unknown_size(self) -> str | None:
+        return outside_axes(TILE_AXES, self[:3])
 
 
 TILE_AXES = {"NP": (1, 2, 3, 4, 6, 8), "RT": (1, 2), "BPV": (1, 2, 4, 8, 16)}
-TILES = tuple(itertools.starmap(ChunkTile, itertools.product(*TILE_AXES.values(), (False, True))))
+TILES = tuple(itertools.starmap(ChunkTile, itertools.product(*TILE_AXES.values(), *[(False, True)] * 2)))
 
 _REGISTERS_BESIDE_STATE = 72
 _PREPARER_REGISTERS = 160
@@ -48,11 +60,22 @@ class ChunkSpec:
     precision: Precision = "single"
     inputs: tuple[DType, DType, DType] = (BF16, BF16, BF16)
     """The types in which q, k and v reach this kernel."""
+    job: Literal["row", "piece", "summary"] = "row"
+
+    @property
+    def summary(self) -> ChunkSpec:
+        """The launch that comes before the pieces'. It has DK more rows, in workgroups of the same size."""
+        parts = math.ceil((self.request.value_dim + self.request.key_dim) / self.span)
+        return replace(self, job="summary", tile=self.tile._replace(parts=parts))
+
+    @property
+    def rows(self) -> int:
+        return self.request.value_dim + self.request.key_dim * (self.job == "summary")
 
     @property
     def scanners(self) -> int:
         together = 4 if self.tile.wgmma else 1
-        return together * math.ceil(self.request.value_dim / (self.tile.parts * self.tile.row_tiles * SIDE * together))
+        return together * math.ceil(self.rows / (self.tile.parts * self.tile.row_tiles * SIDE * together))
 
     @property
     def span(self) -> int:
@@ -64,7 +87,8 @@ class ChunkSpec:
         return (self.scanners + self.tile.preparers) * self.target.wave_size
 
     @property
-    def groups_per_row(self) -> int:
+    def groups(self) -> int:
+        """For each row, or each piece."""
         return self.request.value_heads * self.tile.parts
 
     @property
@@ -109,18 +133,9 @@ class ChunkSpec:
         return self.tile.preparers * (2 * chunk + scratch)
 
     @property
-    def lacks_instruction(self) -> bool:
-        return instruction(self.target) is None
-
-    @property
     def refusal(self) -> str | None:
         """Why the tile cannot run the request, or None if it can."""
         target, tile = self.target, self.tile
-        for (name, values), value in zip(TILE_AXES.items(), tile, strict=False):
-            if value not in values:
-                return f"{name} is {value}; it needs to be one of {', '.join(map(str, values))}"
-        if instruction(target) is None:
-            return f"{target.name} has no matrix instruction that deltawave uses"
         if tile.wgmma and target.name != "sm_90":
             return f"wgmma is sm_90's alone, and the target is {target.name}"
         if (tile.parts - 1) * self.span >= self.request.value_dim:

@@ -1,0 +1,102 @@
+"""What a workgroup of the chunked kernel takes on: which tokens, from which state, and where the results go."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from deltawave.compiler.control import Cell, group_id, loop, thread_id
+from deltawave.compiler.ir import I32
+from deltawave.compiler.tensor import Tensor
+from deltawave.compiler.values import Mask, Value, concat, constant, select
+from deltawave.kernels.arguments import Head, LayerArguments
+from deltawave.kernels.prefill.pieces import locate_piece
+from deltawave.kernels.prefill.scan import Scan
+from deltawave.kernels.prefill.spec import ChunkSpec
+from deltawave.kernels.rows import Row, locate_row
+from deltawave.kernels.snapshots import Snapshots
+
+
+class WholeRow:
+    """One head of a row, from its slot to its slot.
+
+    With the operand `redo`, a call has two kernels. The one with single operands judges each head, and leaves alone the
+    state of those that need split operands; the other takes just those.
+    """
+
+    def __init__(self, args: LayerArguments, spec: ChunkSpec) -> None:
+        self.args, heads = args, spec.request.value_heads
+        self.number, self.first_row = group_id() // spec.tile.parts, group_id() % spec.tile.parts * spec.span
+        self.snapshots = Snapshots(args, self._locate(self.number // heads))
+        self.row = self.snapshots.row
+        self.head = Head.at(args, self.row.number, self.number % heads)
+        self.judges = "redo" in args and spec.precision == "single"
+        self.redoes = "redo" in args and not self.judges
+        self.takes_part = args["redo"][self.number].load(mask=self.row.live) > 0 if self.redoes else self.row.live
+
+    @property
+    def out(self) -> Tensor | None:
+        return self.head.over_time("out")
+
+    def initial(self, row: Value, start: Value, width: int, mask: Mask) -> Value:
+        source = self.args["state"][self.row.read, self.head.number, row]
+        return source.starting_at(start).load(width, mask=mask & self.row.has_initial_state)
+
+    def finish(self, scan: Scan, in_doubt: Value | None) -> None:
+        self._finish_row(scan, in_doubt, self.number, True)
+
+    def _locate(self, position: Value) -> Row:
+        return locate_row(self.args, position)
+
+    def _finish_row(self, scan: Scan, in_doubt: Value | None, number: Value, mask: Mask) -> None:
+        if in_doubt is not None:
+            self._record(self.args["redo"][number], in_doubt, mask)
+            mask = ~in_doubt & mask
+        scan.store(self.args.destination("state")[self.row.write, self.head.number], mask & self.row.stores)
+
+    def _record(self, verdict: Tensor, in_doubt: Value, mask: Mask) -> None:
+        speaks = thread_id().equals(0) & self.first_row.equals(0)
+        verdict.store(select(in_doubt, constant(1, I32), 0), mask=speaks & mask)
+
+
+class Piece(WholeRow):
+    """A piece of a row, from the state that the chain of summaries has found for it."""
+
+    def initial(self, row: Value, start: Value, width: int, mask: Mask) -> Value:
+        return self.args["starts"][self.number, row].starting_at(start).load(width, mask=mask)
+
+    def finish(self, scan: Scan, in_doubt: Value | None) -> None:
+        heads, piece = self.args.request.value_heads, self.piece
+        if in_doubt is not None:
+            so_far = Cell(in_doubt)
+            with loop(1, select(piece.is_last, piece.ordinal + 1, 0)) as back:
+                so_far.set(so_far.get() | (self.args["doubts"][self.number - back * heads].load() > 0))
+            in_doubt = so_far.get()
+        self._finish_row(scan, in_doubt, piece.position * heads + self.head.number, piece.is_last)
+
+    def _locate(self, position: Value) -> Row:
+        self.piece = locate_piece(self.args, position)
+        return self.piece.row
+
+
+class Summary(Piece):
+    """What a piece does to any state: `S @ A + B`. B is what becomes of zeros, and A of the identity without v."""
+
+    @property
+    def out(self) -> Tensor | None:
+        return None
+
+    def initial(self, row: Value, start: Value, width: int, mask: Mask) -> Value:
+        diagonal = row - self.args.request.value_dim
+        return concat(select(diagonal.equals(start + i), 1.0, 0.0) for i in range(width))
+
+    def finish(self, scan: Scan, in_doubt: Value | None) -> None:
+        if in_doubt is not None:
+            self._record(self.args["doubts"][self.number], in_doubt, True)
+        scan.store(self.args["summaries"][self.number], True)
+
+    def _locate(self, position: Value) -> Row:
+        row = super()._locate(position)
+        return replace(row, live=~self.piece.is_last & row.live)
+
+
+JOBS = {"row": WholeRow, "summary": Summary, "piece": Piece}

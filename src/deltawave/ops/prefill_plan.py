@@ -1,0 +1,100 @@
+"""From a checked prefill to its plan: the kernels, their grids and the workspace."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from deltawave.dispatch.ids import PinRefused
+from deltawave.dispatch.prefill import choose_prefill, piece_tokens, possible_sizes, size_of
+from deltawave.dispatch.select import check_cpu_pin
+from deltawave.kernels.prefill.launches import Pipeline, Stage, Unit, cpu_stages
+from deltawave.kernels.prefill.passes import STRETCH
+from deltawave.kernels.request import LayerSignature, Operands
+from deltawave.kernels.rows import count_stretches, grid_rows
+from deltawave.ops import checks
+from deltawave.ops.layer import LayerCall
+from deltawave.ops.plan import Arrangement, Plan
+from deltawave.ops.views import View, is_dense
+
+_MAX_GRID = (1 << 31) - 1
+
+
+@dataclass(frozen=True)
+class _Prompts(Arrangement):
+    """No length may call for another kernel: not one past 32 bits of offsets, nor 1, which hides the tokens' stride."""
+
+    @property
+    def is_dense(self) -> bool:
+        def has_vectors(view: View) -> bool:
+            as_if_two = replace(view, shape=(view.shape[0], 2, *view.shape[2:]))
+            return is_dense(as_if_two, is_vector=True, needs_alignment=self.runtime.target.is_gpu, any_span=True)
+
+        return all(has_vectors(view) for name, view in self.views.items() if name in self.vectors)
+
+    def operands(self, *, dense: bool) -> Operands:
+        return tuple((name, replace(operand, compact=False)) for name, operand in super().operands(dense=dense))
+
+
+def plan_prefill(layer: LayerCall, pin: str | None, validate: bool) -> Plan:
+    """Pick this call's kernels, and compile those for every other number of rows and tokens."""
+    checks.instance("config", pin, str)
+    checks.instance("validate", validate, bool, optional=False)
+    arranged, signature = layer.arrange()
+    call, runtime = _Prompts(**vars(arranged)), arranged.runtime
+    signature = replace(signature, tokens="ragged" if signature.tokens == "ragged" else "uniform")
+    if not runtime.target.is_gpu:
+        check_cpu_pin(pin)
+        signature = replace(signature, operands=call.operands(dense=call.is_dense))
+        return _plan(call, signature, cpu_stages(signature, runtime.target))
+
+    q, k, v = (call.views[name].dtype for name in "qkv")
+    strength = call.scalars.get("beta_scale") if signature.l2norm else None
+    choices = choose_prefill(signature.request, runtime.target, (q, k, v), strength, pin)
+    pipelines = {size: choice.pipeline for size, choice in choices.items()}
+    if layer.snapshots is not None:
+        if pipelines["few"].cuts_rows:
+            raise PinRefused(f"config {pin!r}: rows that are cut into pieces take no snapshots")
+        pipelines["long"] = pipelines["few"]
+    heads = signature.request.value_heads
+    size = size_of(call.rules.rows, _all_tokens(call), heads, runtime.processors)
+    sizes = {size} | (possible_sizes(heads, runtime.processors) if runtime.compiles_ahead else set())
+    staged = {each: _staged(call, signature, pipelines[each]) for each in sorted(sizes)}
+    runtime.load([stage.kernel for _, stages in staged.values() for stage in stages])
+    return _plan(staged[size][0], signature, staged[size][1])
+
+
+def _staged(call: _Prompts, signature: LayerSignature, pipeline: Pipeline) -> tuple[_Prompts, list[Stage]]:
+    """The call with its workspace, and its kernels."""
+    dense = call.is_dense
+    if pipeline.cuts_rows:
+        length = piece_tokens(call.rules.rows, _all_tokens(call), pipeline.groups, call.runtime.processors)
+        call = replace(call, scalars={**call.scalars, "piece_tokens": length})
+    counts, views = _counts(call, signature), {}
+    for name, (dtype, shape, unit) in pipeline.workspace.items():
+        shape = (*call.views["q"].shape[:2], *shape) if unit == "token" else (counts[unit] * shape[0], *shape[1:])
+        views[name] = View(name, dtype, shape, tuple(math.prod(shape[i + 1 :]) for i in range(len(shape))), address=0)
+    call = replace(call, views={**call.views, **views}, workspace=tuple(views))
+    return call, pipeline.stages(replace(signature, operands=call.operands(dense=dense)), call.runtime.target)
+
+
+def _plan(call: _Prompts, signature: LayerSignature, stages: list[Stage]) -> Plan:
+    counts = _counts(call, signature)
+    launches = [(stage.kernel, stage.groups * counts[stage.per]) for stage in stages]
+    if (grid := max(grid for _, grid in launches)) > _MAX_GRID:
+        raise ValueError(f"q has {_all_tokens(call)} tokens, which need {grid} workgroups; the limit is 2^31 - 1")
+    return Plan(call, launches)
+
+
+def _counts(call: _Prompts, signature: LayerSignature) -> Mapping[Unit, int]:
+    rows, tokens, length = call.rules.rows, call.rules.tokens, int(call.scalars.get("piece_tokens", 1))
+    return {
+        "row": grid_rows(signature, rows),
+        "stretch": count_stretches(signature, rows, tokens, STRETCH),
+        "piece": count_stretches(signature, rows, tokens, length),
+    }
+
+
+def _all_tokens(call: _Prompts) -> int:
+    return math.prod(call.views["q"].shape[:2])
