@@ -89,6 +89,12 @@ def cluster_barrier() -> None:
     emit("cluster_barrier")
 
 
+def await_copies() -> None:
+    """Wait for this thread's `Tensor.copy_from`s. They then count as its stores."""
+    if current().target.family == "nvidia":
+        emit("await_copies")
+
+
 def schedule_fence() -> None:
     """Keep the back end from moving instructions across this point."""
     emit("schedule_fence")

@@ -214,6 +214,15 @@ class NvptxLowering(Lowering):
         words = self._elements(self.builder.bitcast(value, vector_of(word, count)))
         self._guarded(op, f"st.global{suffix} [$0], {_register_list(1, count)};", offset, mask, words)
 
+    def lower_copy(self, op: Op, source: LLValue, destination: LLValue, mask: LLValue) -> None:
+        shared = self.builder.ptrtoint(self.address(op.attr[1], destination), INT32)
+        read_bytes = self.builder.select(mask, INT32(16), INT32(0))  # The rest is filled with zeros.
+        size, sizes = ("", []) if is_always(op.args[2]) else (", $2", [read_bytes])
+        self._effect(f"cp.async.cg.shared.global [$0], [$1], 16{size};", VOID, shared, self.address(op.attr[0], source), *sizes)
+
+    def lower_await_copies(self, op: Op) -> None:
+        self._effect("cp.async.wait_all;", VOID)
+
     def lower_prefetch(self, op: Op, offset: LLValue, mask: LLValue) -> None:
         if op.attr.width > 1:
             self._guarded(op, f"cp.async.bulk.prefetch.L2.global [$0], {op.attr.size};", offset, mask, [])

@@ -12,7 +12,7 @@ from deltawave.compiler.ir import BF16, BOOL, F32, I32, Access, Wgmma
 from deltawave.compiler.matrix import COLUMNS, SIDE, Place, multiply, split
 from deltawave.compiler.tensor import Tensor
 from deltawave.compiler.trace import current
-from deltawave.compiler.values import Index, Mask, Value, as_value, concat, emit
+from deltawave.compiler.values import Index, Value, as_value, concat, emit
 
 BLOCK = 2 * SIDE
 RUN = 8
@@ -39,21 +39,22 @@ class Panel:
         memory = replace(memory, buffer=replace(memory.buffer, alignment=512))
         return lambda copy: Panel(memory[copy])
 
-    def store(self, band: Index, row: Value, block: Index, run: Index, value: Value, mask: Mask = True) -> None:
+    def run(self, band: Index, row: Value, block: Index, run: Index) -> Tensor:
         """Eight columns of a row. A tile's lane meets them as `Place.column_runs` says."""
-        self._run(band, Place.here().position(row), block, run).store(value, mask=mask)
+        return self._run(band, Place.here().position(row), block, run)
 
-    def tile(self, band: int, number: int, transposed: bool) -> Value:
-        """As the matrix instruction's `y` takes it."""
+    def tile(self, band: int, number: int, transposed: bool = False, *, as_left: bool = False) -> Value:
+        """An operand of `multiply`. Saying that it will be the left one spares moves between registers."""
         place, block, first_run = Place.here(), number // 2, number % 2 * 2
-        if current().target.matrix == "mma.sync":
+        if current().target.matrix != "mfma":
             # Each eight lanes name the rows of one 8 x 8 matrix: y's halves across the sum, within those along it.
             across, along = place.lane // 8 % 2, place.lane // 16
-            upper, right = (across, along) if transposed else (along, across)
+            upper, right = (across, along) if transposed != as_left else (along, across)
             view = self._run(band, place.lane % 8 + upper * 8, block, right + first_run)
             access = Access(view.buffer, view.displacement, RUN)
             code = "ldmatrix_trans" if transposed else "ldmatrix"
-            return emit(code, [as_value(view.offset, I32), as_value(True, BOOL)], BF16, RUN, access)
+            loaded = emit(code, [as_value(view.offset, I32), as_value(True, BOOL)], BF16, RUN, access)
+            return place.as_left_operand(loaded) if as_left else loaded  # It is its own inverse.
 
         def elements(row: Value, column: Value, count: int) -> Value:
             return self._run(band, row, block, column // RUN + first_run).starting_at(column % RUN).load(count)

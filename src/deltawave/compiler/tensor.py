@@ -101,6 +101,17 @@ class Tensor:
             view._access("store", run, mask, hint, value[start : start + run].to(self.dtype))
             start += run
 
+    def copy_from(self, source: Tensor, width: int, *, mask: Mask = True) -> None:
+        """`self.store(source.load(width, mask=mask))` into shared memory. It may take until `await_copies`."""
+        runs = source._runs(width)
+        if current().target.family != "nvidia" or runs[0][1] * self.dtype.size != 16 or source.dtype is not self.dtype:
+            self.store(source.load(width, mask=mask))
+            return
+        for (destination, run), (view, _) in zip(self._runs(width), runs, strict=True):
+            offsets = (as_value(x.offset, x.offset_type) for x in (view, destination))
+            accesses = tuple(Access(x.buffer, x.displacement, run) for x in (view, destination))
+            emit("copy", [*offsets, as_value(mask, BOOL)], attr=accesses)
+
     def prefetch(self, count: int = 1, *, mask: Mask = True) -> None:
         """Ask for `count` adjacent elements to be brought near. It may do nothing."""
         self._access("prefetch", count, mask, "default")

@@ -91,6 +91,7 @@ class _Workgroups:
         self.running: Array = np.ones(len(self.threads), bool)
         self.barriers = self.cluster_barriers = self.wave_barriers = np.zeros_like(self.threads)
         self.values: dict[Op, Any] = {}
+        self.copies: list[tuple[Op, Array, Array, Array]] = []
         self.roles: list[tuple[Running, Array]] = []
 
     def run(self) -> None:
@@ -196,6 +197,21 @@ class _Workgroups:
     def _store(self, op: Op, offset: Array, mask: Array, value: Array) -> None:
         lanes, cells = self._touch(op, offset, mask)
         self.memories[op.attr.buffer].write(cells, value[lanes])
+
+    def _copy(self, op: Op, source: Array, destination: Array, mask: Array) -> None:
+        """It may land at any time before the wait, so until then its destination holds NaN."""
+        dtype, width = op.attr[0].buffer.dtype, op.attr[0].width
+        load, store = (Op(code, (), dtype, width, access) for code, access in zip(("load", "store"), op.attr, strict=True))
+        value = self._load(load, source, mask)
+        self._store(store, destination, np.ones_like(mask), np.full_like(value, 0x7FFF if dtype is BF16 else np.nan))
+        self.copies.append((store, destination, self.running[:, None], value))
+
+    def _await_copies(self, op: Op) -> None:
+        copies, self.copies = self.copies, []
+        for store, destination, lanes, value in copies:
+            self._store(store, destination, lanes, value)
+            if (others := lanes & ~self.running[:, None]).any():
+                self.copies.append((store, destination, others, value))
 
     def _prefetch(self, op: Op, offset: Array, mask: Array) -> None:
         self._touch(op, offset, mask)

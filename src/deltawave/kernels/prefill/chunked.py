@@ -20,7 +20,7 @@ from deltawave.kernels.arguments import LayerArguments
 from deltawave.kernels.chunk import Chunk
 from deltawave.kernels.prefill.handoff import Handoff
 from deltawave.kernels.prefill.jobs import JOBS, WholeRow
-from deltawave.kernels.prefill.prepare import Preparer
+from deltawave.kernels.prefill.prepare import Converter, Copier
 from deltawave.kernels.prefill.scan import Scan
 from deltawave.kernels.prefill.spec import CHUNK, ChunkSpec
 from deltawave.kernels.request import LayerSignature
@@ -43,11 +43,12 @@ def chunked_kernel(signature: LayerSignature, spec: ChunkSpec) -> Kernel:
 def _prepare(spec: ChunkSpec, job: WholeRow, wave: Value) -> None:
     place, turns, in_doubt = Place.here(), _Turns(spec), Cell(constant(False, BOOL))
     with job.snapshots.each_segment() as (first, stop), when(as_value(first, I32) < stop):
-        preparer = Preparer(spec, place, wave, job.first_row, Chunk(job.head, wave * CHUNK + first, stop))
-        with turns.each(first, stop) as (start, slots):
+        chunk = Chunk(job.head, wave * CHUNK + first, stop)
+        preparer = (Copier if spec.copies_keys else Converter)(spec, wave, job.first_row, chunk, turns.current)
+        with turns.each(first, stop) as start:
             chunk = Chunk(job.head, start + wave * CHUNK, stop)
             with when(chunk.start < stop):
-                needs_split = preparer.prepare(chunk, Handoff(spec, slots + wave))
+                needs_split = preparer.prepare(chunk, turns.current)
                 if job.judges:
                     in_doubt.set(in_doubt.get() | needs_split)
             handover(gives_panels=True)
@@ -62,10 +63,10 @@ def _scan(spec: ChunkSpec, job: WholeRow, wave: Value) -> None:
     # A head that is done again must find its starting state, so a snapshot over that is left to the second kernel.
     withholds = job.snapshots.overwrite_source if job.judges else False
     with job.snapshots.each_segment() as (first, stop):
-        with turns.each(first, stop) as (start, slots):
+        with turns.each(first, stop) as start:
             handover()
             with loop(0, minimum((stop - start + (CHUNK - 1)) // CHUNK, spec.tile.preparers)) as i:
-                scan.advance(Chunk(job.head, start + i * CHUNK, stop), Handoff(spec, slots + i))
+                scan.advance(Chunk(job.head, start + i * CHUNK, stop), Handoff(spec, turns.current, i))
         for slot in job.snapshots.each_due():
             scan.store(job.snapshots.pool("state")[slot, job.head.number], ~as_value(withholds, BOOL))
     in_doubt = None
@@ -92,12 +93,15 @@ class _Turns:
     """In a turn, each preparer fills one handoff while the scan goes through those of the turn before."""
 
     def __init__(self, spec: ChunkSpec) -> None:
-        self._preparers, self._slots = spec.tile.preparers, Cell(constant(0, I32))
+        self._tokens, self._count = spec.tile.preparers * CHUNK, Cell(constant(0, I32))
+
+    @property
+    def current(self) -> Value:
+        return self._count.get()
 
     @contextmanager
-    def each(self, first: Index, stop: Index) -> Iterator[tuple[Value, Value]]:
-        """Loop over a segment: each turn's first token, and the first of its handoffs."""
-        with loop(first, stop, self._preparers * CHUNK) as start:
-            slots = self._slots.get()
-            yield as_value(start, I32), slots
-            self._slots.set(self._preparers - slots)
+    def each(self, first: Index, stop: Index) -> Iterator[Value]:
+        """Loop over a segment, with each turn's first token."""
+        with loop(first, stop, self._tokens) as start:
+            yield as_value(start, I32)
+            self._count.set(self.current + 1)

@@ -11,9 +11,10 @@ from deltawave.kernels.prefill.spec import CHUNK, ChunkSpec
 
 
 class Handoff:
-    def __init__(self, spec: ChunkSpec, slot: Value) -> None:
+    def __init__(self, spec: ChunkSpec, turn: Value, preparer: Index) -> None:
+        slot, key_slot = (turn % turns * spec.tile.preparers + preparer for turns in (2, spec.key_turns))
         slots, decays = 2 * spec.tile.preparers, spec.blocks * BLOCK if spec.request.kind == "kda" else 4
-        self.keys = Panel.shared("keys", slots, len(spec.bands), spec.blocks)(slot)
+        self.keys = Panel.shared("keys", spec.key_turns * spec.tile.preparers, len(spec.bands), spec.blocks)(key_slot)
         self.solved = Panel.shared("solved", slots, 2, 1)(slot)
         """T above M, and their high parts left of their low ones."""
         self.scales = Tensor.shared("scales", F32, slots, 2, CHUNK)[slot]

@@ -45,6 +45,8 @@ class Route:
     """Of the chunked kernels, in order. With none, the recurrence goes token by token."""
     inputs: Inputs
     """As they reach the recurrence."""
+    lows: tuple[str, ...]
+    """See `ChunkSpec.lows`."""
     output: DType
 
     @staticmethod
@@ -58,9 +60,13 @@ class Route:
             precisions = ("split",)
         elif is_mild and request.kind == "gdn":
             precisions = ("single",)
+        if not request.conv:
+            return Route(request, precisions, inputs, (), inputs[2])
         # Rounded keys would leave a trace in the state that piles up; q and v matter only to strong writes.
         others = BF16 if precisions and is_mild else F32
-        return Route(request, precisions, (others, F32, others) if request.conv else inputs, inputs[2])
+        if precisions and request.kind == "gdn":
+            return Route(request, precisions, (BF16, BF16, others), ("k",) if is_mild else ("k", "q"), inputs[2])
+        return Route(request, precisions, (others, F32, others), (), inputs[2])
 
     @property
     def recurrence(self) -> Request:
@@ -91,6 +97,7 @@ class Pipeline:
         if request.conv:
             for name, dtype, shape in zip("qkv", route.inputs, (keys, keys, values), strict=True):
                 needs[f"convolved_{name}"] = Scratch(dtype, shape, "token")
+            needs |= {f"convolved_{name}_low": Scratch(BF16, keys, "token") for name in route.lows}
         if request.norm and route.output is F16:  # Before its norm, an output may be too small for f16.
             needs["raw"] = Scratch(F32, values, "token")
         if len(route.precisions) > 1:
@@ -103,7 +110,7 @@ class Pipeline:
 
     def stages(self, signature: LayerSignature, target: Target) -> list[Stage]:
         request, raw = self.route.request, "raw" if "raw" in self.workspace else "out"
-        aliases = (*((x, f"convolved_{x}") for x in "qkv" if request.conv), ("out", raw))
+        aliases = (*((x.removeprefix("convolved_"), x) for x in self.workspace if "convolved" in x), ("out", raw))
         stages = self._recurrence(replace(signature, request=self.route.recurrence, aliases=aliases), target)
         if request.conv:
             conv = Stage(passes.conv_kernel(signature, target), passes.conv_groups(request), "stretch")

@@ -10,6 +10,7 @@ from deltawave.compiler.ir import BF16, F16, F32
 from deltawave.compiler.lanes import distances, lane_sum, swap
 from deltawave.compiler.maths import dot
 from deltawave.compiler.matrix import COLUMNS, SIDE, Place, multiply_split, split
+from deltawave.compiler.panel import Panel
 from deltawave.compiler.values import Value, concat, constant, select
 from deltawave.kernels.prefill.spec import ChunkSpec
 
@@ -36,8 +37,16 @@ class GdnPairs:
     def add(self, q_rows: Rows, k_rows: Rows) -> None:
         for q_tile, k_tile in zip(_as_tiles(q_rows), _as_tiles(k_rows), strict=True):
             q, k = split(q_tile, self._spec.pieces), split(k_tile, 2)
-            for total, x, y in zip(self._totals, (q, k, q), (k, k, q), strict=False):
-                total.set(multiply_split(x, y, total.get()))
+            self._add(q, k, q, k)
+
+    def add_panel(self, keys: Panel) -> None:
+        for number in range(2 * self._spec.blocks):
+            sides = [(left, name) for left in (True, False) for name in "qk"]
+            self._add(*([keys.tile(x, number, as_left=left) for x in self._spec.pieces_of(name)] for left, name in sides))
+
+    def _add(self, left_q: list[Value], left_k: list[Value], q: list[Value], k: list[Value]) -> None:
+        for total, x, y in zip(self._totals, (left_q, left_k, left_q), (k, k, q), strict=False):
+            total.set(multiply_split(x, y, total.get()))
 
     def finish(self) -> Pairs:
         return Pairs(*(total.get() for total in self._totals))

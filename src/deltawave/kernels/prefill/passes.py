@@ -12,6 +12,7 @@ from deltawave.compiler.control import await_predecessor, group_id, release_succ
 from deltawave.compiler.ir import F32, Kernel
 from deltawave.compiler.lanes import distances, lane_sum
 from deltawave.compiler.maths import dot
+from deltawave.compiler.matrix import split
 from deltawave.compiler.targets import Target
 from deltawave.compiler.trace import Trace
 from deltawave.compiler.values import Value
@@ -43,9 +44,11 @@ def conv_kernel(signature: LayerSignature, target: Target) -> Kernel:
                 convolve, inputs = Filter(args, history.channel, _CONV_RUN, True), history.before(first)
                 masks = [i < row.stop_token - first for i in range(STRETCH)]
                 inputs += [history.at(first + i, mask) for i, mask in enumerate(masks)]
+                parts = [part for part in (f"convolved_{name}", f"convolved_{name}_low") if part in args]
                 for i, mask in enumerate(masks):
-                    convolved = replace(head, token=first + i)[f"convolved_{name}"].starting_at(start)
-                    convolved.store(convolve(inputs[i : i + signature.conv_width]), mask=mask)
+                    value = convolve(inputs[i : i + signature.conv_width])
+                    for part, piece in zip(parts, split(value, 2) if parts[1:] else [value], strict=True):
+                        replace(head, token=first + i)[part].starting_at(start).store(piece, mask=mask)
     return trace.finish("prefill_conv", threads=_THREADS)
 
 

@@ -49,26 +49,26 @@ def solve(
     wave_barrier()
 
     scale, to_end = select(takes_p, step.output_scale, step.key_scale), constant(1.0, F32)
-    between = scale
+    unit = concat(select(token.equals(j), 1.0, 0.0) for j in range(CHUNK))
     if is_gdn:
         all_decays = decays.load(CHUNK)
-        between, scale, to_end = _decay_products(token, all_decays, scale)
+        between, to_end = _decay_products(unit, all_decays)
         handoff.decay.store(all_decays[0] * to_end, mask=place.lane.equals(0))
-    handoff.scales[team % 2, token].store(scale, mask=team < 2)
-    row = row * writes.load(CHUNK) * between
+        handoff.scales[team % 2, token].store(scale * between[0] * all_decays[0], mask=team < 2)
+    else:
+        between = concat(select(token >= j, 1.0, 0.0) for j in range(CHUNK))
+        handoff.scales[team % 2, token].store(scale, mask=team < 2)
+    row = row * writes.load(CHUNK) * between * scale
     matrices[1, token].store(row, mask=takes_l)
     wave_barrier()
 
-    x = [
-        select(token.equals(j) & takes_l, write * to_end, select((token >= j) & takes_p, p, 0.0))
-        for j, p in enumerate(row)
-    ]
+    x = list(select(takes_p, row, unit * (write * to_end)))
     for i in range(SIDE - 1, 0, -1):
         l_row = matrices[1, i].load(math.ceil(i / COLUMNS) * COLUMNS)
         x[:i] = [fma(-x[i], l_row[j], x[j]) for j in range(i)]
     pieces = split(concat(x[j] for j in sorted(range(SIDE), key=place.position)), 2)
     for run, value in enumerate(concat(pieces).split(RUN)):
-        handoff.solved.store(1 - team % 2, token, 0, run, value, mask=team < 2)
+        handoff.solved.run(1 - team % 2, token, 0, run).store(value, mask=team < 2)
 
     strength = write * step.key_scale * kk
     needs_split = (strength < 0.0) | (strength > MAX_STRENGTH)
@@ -79,10 +79,10 @@ def solve(
     return needs_split
 
 
-def _decay_products(token: Value, decays: Value, scale: Value) -> tuple[Value, Value, Value]:
-    """`scale` times d(token, j) for each j; `scale` times d(token, -1); and d(15, token)."""
-    between, so_far, to_end = [], scale, constant(1.0, F32)
-    for j in reversed(range(CHUNK)):
-        between.append(so_far)
-        so_far, to_end = select(token >= j, so_far * decays[j], so_far), select(token >= j, to_end, to_end * decays[j])
-    return concat(reversed(between)), so_far, to_end
+def _decay_products(unit: Value, decays: Value) -> tuple[Value, Value]:
+    """With `unit` marking the token i: d(i, j) for each j, which is zero past i; and d(15, i)."""
+    between, to_end = [unit[CHUNK - 1]], unit[0]
+    for j in range(1, CHUNK):
+        between.insert(0, fma(between[0], decays[CHUNK - j], unit[CHUNK - 1 - j]))
+        to_end = fma(to_end, decays[j], unit[j])
+    return concat(between), to_end

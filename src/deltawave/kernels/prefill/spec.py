@@ -60,6 +60,8 @@ class ChunkSpec:
     precision: Precision = "single"
     inputs: tuple[DType, DType, DType] = (BF16, BF16, BF16)
     """The types in which q, k and v reach this kernel."""
+    lows: tuple[str, ...] = ()
+    """Which of k and q arrive with a second bf16 tensor, `q_low` or `k_low`, of what their rounding left out."""
     job: Literal["row", "piece", "summary"] = "row"
 
     @property
@@ -101,17 +103,22 @@ class ChunkSpec:
         return 1 if self.precision == "single" else 2
 
     @property
-    def is_exact(self) -> bool:
-        """Whether q and k reach the matrix instructions as they are stored."""
+    def copies_keys(self) -> bool:
+        """Whether q and k reach the matrix instructions as they are stored, and so need not pass through registers."""
         return self.request.kind == "gdn" and self.inputs[:2] == (BF16, BF16)
 
     @property
     def bands(self) -> tuple[str, ...]:
         """Of the keys' panel. `w` is k decayed to the chunk's end; under GDN's one decay, k stands in for it."""
-        if self.is_exact:
-            return "k", "q"
+        if self.copies_keys:
+            return "k", "q", *(f"{name}_low" for name in self.lows[: self.pieces])
         low = ("k_low", "q_low") if self.precision == "split" else ("k_low",) * (self.request.kind == "gdn")
         return "k", "q", *low, *("w", "w_low") * (self.request.kind == "kda")
+
+    @property
+    def key_turns(self) -> int:
+        """For how many turns there is room for keys. Copies run a turn ahead of all else."""
+        return 3 if self.copies_keys else 2
 
     def pieces_of(self, name: str) -> list[int]:
         """The numbers of a matrix's bands: the high one, and the low one if it has one."""
@@ -125,7 +132,7 @@ class ChunkSpec:
 
     @property
     def shared_bytes(self) -> int:
-        tiles = 2 * (self.blocks * len(self.bands) + 2)
+        tiles = self.key_turns * self.blocks * len(self.bands) + 4
         decays = self.blocks * BLOCK if self.request.kind == "kda" else 4
         chunk = tiles * SIDE * SIDE * BF16.size + CHUNK * self.value_pitch * self.inputs[2].size
         chunk += (2 * CHUNK + decays) * F32.size
