@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from deltawave.cli import options
+from deltawave.cli import bench_prefill, options
 from deltawave.cli.options import GateKind, StateLayout, StateType
 from deltawave.cli.printing import print_json, print_table, progress_bar
 from deltawave.compiler.ir import DType
@@ -32,7 +32,9 @@ def bench(
     gate: Annotated[GateKind | None, typer.Option(help="For a layer of your own. By default gdn.")] = None,
     heads: Annotated[str | None, typer.Option(metavar="HK/HV", help="Likewise. By default 16/32.")] = None,
     dims: Annotated[str | None, typer.Option(metavar="DK/DV", help="Likewise. By default 128/128.")] = None,
-    state: Annotated[list[StateType] | None, typer.Option(help="May be repeated. By default bf16 and f32.")] = None,
+    state: Annotated[
+        list[StateType] | None, typer.Option(help="May be repeated. By default bf16 and f32; for prefill, f32.")
+    ] = None,
     batch: Annotated[list[int] | None, typer.Option(min=1, help="May be repeated. By default 1, 16, 128.")] = None,
     layout: options.Layout = StateLayout.DK,
     conv: options.Conv = False,
@@ -43,8 +45,17 @@ def bench(
     peers: Annotated[bool, typer.Option(help="Time the other libraries that are installed.")] = True,
     plot_path: Annotated[Path | None, typer.Option("--plot", help="Also draw the result into this image.")] = None,
     as_json: options.Json = False,
+    prefill: options.Prefill = False,
+    prompts: Annotated[
+        list[str] | None,
+        typer.Option(metavar="ROWSxTOKENS", help="With --prefill; may be repeated. By default 1x8192, 8x1024, 1x512."),
+    ] = None,
 ) -> None:
-    """Check decode against the reference, then time it beside the copy floor and each installed peer."""
+    """Check decode or prefill against the reference, then time it beside each installed peer."""
+    options.check_operation(
+        prefill, of_prefill={"--prompts": prompts}, of_decode={"--batch": batch, "--plot": plot_path}
+    )
+    sizes = [bench_prefill.parse_prompts(text) for text in prompts or ()]
     layers = _layers(preset, gate, heads, dims)
     layers = [
         x.with_request(layout=layout.value, conv=x.request.conv or conv, norm=x.request.norm or norm) for x in layers
@@ -56,7 +67,10 @@ def bench(
     from deltawave.tuning.workload import refuse_too_large
 
     runtime = open_device(device)
-    states = [DType(choice.value) for choice in state] if state else STATES
+    states = [DType(choice.value) for choice in state] if state else [DType.F32] if prefill else STATES
+    if prefill:
+        settings = {"rounds": rounds, "config": config, "peers": peers}
+        return bench_prefill.run(runtime, expand(layers, states, [1]), sizes, as_json=as_json, **settings)
     shapes = expand(layers, states, batch or (BATCHES if runtime.target.is_gpu else _CPU_BATCHES))
     for shape in shapes:
         refuse_too_large(shape, runtime)
@@ -70,6 +84,7 @@ def bench(
     print_json(document) if as_json else _print(document, results)
     if plot_path is not None:
         plot(results, f"Decode on {runtime.name}", plot_path)
+    return None
 
 
 def _layers(presets: list[str] | None, gate: GateKind | None, heads: str | None, dims: str | None) -> list[Shape]:

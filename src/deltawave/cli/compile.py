@@ -9,6 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from deltawave.cli import options
+from deltawave.cli import prefill as of_prefill
 from deltawave.cli.options import GateKind, StateLayout, StateType
 from deltawave.cli.printing import print_json
 from deltawave.compiler.ir import DType
@@ -41,14 +42,23 @@ def compile(
         Activation | None, typer.Option(help="Of the norm's gate. By default, silu for GDN and sigmoid for KDA.")
     ] = None,
     as_json: options.Json = False,
+    prefill: options.Prefill = False,
+    size: options.Size = None,
 ) -> None:
-    """Write a layer's decode kernels, and a manifest with which to launch them without Python. It needs no GPU."""
+    """Write a layer's kernels, and a manifest with which to launch them without Python. It needs no GPU."""
     request, target = options.request_of(gate, heads, dims, state, layout, conv, norm), options.gpu_target(arch)
     if target is None:
         raise ValueError("--arch is 'cpu'; compile needs a GPU target")
     if activation and not norm:
         raise ValueError("--activation is given without --norm, which alone reads it")
-    chosen = format_id(for_batch(choose(request, target, config), batch).spec.config)
+    options.check_operation(prefill, of_prefill={"--size": size}, of_decode={"--batch": batch})
+    if prefill:
+        choice = of_prefill.choices(request, target, config, DType(inputs.value))[size.value if size else "many"]
+        if choice.pipeline.cuts_rows:
+            raise ValueError(f"{choice.id} cuts rows into pieces, which an export cannot; use --size few")
+        chosen = choice.id
+    else:
+        chosen = format_id(for_batch(choose(request, target, config), batch).spec.config)
     activation = activation or (Activation.SIGMOID if gate is GateKind.KDA else Activation.SILU)
 
     from deltawave.export import folder, manifest, recording
@@ -56,7 +66,8 @@ def compile(
     layer = recording.Layer(request, DType(inputs.value), activation.value, lower_bound)
     about = {"config": chosen, "gate": request.kind, "gate_form": "softplus" if lower_bound is None else "bounded"}
     document, files = manifest.build(
-        recording.record_decode(layer, target, chosen), about | ({"activation": activation.value} if norm else {})
+        (recording.record_prefill if prefill else recording.record_decode)(layer, target, chosen),
+        about | ({"activation": activation.value} if norm else {}),
     )
     folder.write(output := output.expanduser(), document, files)
     if as_json:

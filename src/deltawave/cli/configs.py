@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from deltawave.cli import options
+from deltawave.cli import prefill as of_prefill
 from deltawave.cli.options import GateKind, StateLayout, StateType
 from deltawave.cli.printing import config_entry, print_json
 from deltawave.dispatch.select import check_cpu_pin, choose
@@ -26,12 +27,15 @@ def configs(
     config: options.Pin = None,
     tiles: Annotated[bool, typer.Option("--tiles", help="List one per legal tile, with the knobs off.")] = False,
     as_json: options.Json = False,
+    prefill: options.Prefill = False,
 ) -> None:
     """List the configurations that a layer can run; with --config, only what that resolves to. It needs no GPU."""
     request, target = options.request_of(gate, heads, dims, state, layout, conv, norm), options.gpu_target(arch)
     if target is None:
         check_cpu_pin(config)
         entries = [config_entry(None)]
+    elif prefill:
+        entries = of_prefill.entries(request, target, config, tiles)
     elif config is not None:
         entries = [config_entry(choice.spec.config, choice.dropped) for choice in choose(request, target, config)]
     else:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from deltawave.cli import options
+from deltawave.cli import prefill as of_prefill
 from deltawave.cli.options import GateKind, StateLayout, StateType
 from deltawave.cli.printing import config_entry, print_json
 from deltawave.dispatch.ids import CPU_ID, format_id
@@ -23,13 +24,23 @@ def explain(
     config: options.Pin = None,
     batch: options.Batch = None,
     as_json: options.Json = False,
+    prefill: options.Prefill = False,
+    size: options.Size = None,
 ) -> None:
     """Show the configuration that a layer runs, and why. It needs no GPU."""
     request, target = options.request_of(gate, heads, dims, state, layout, conv, norm), options.gpu_target(arch)
+    options.check_operation(prefill, of_prefill={"--size": size}, of_decode={"--batch": batch})
     if target is None:
         check_cpu_pin(config)
         reason = "the CPU's schedule has neither tiles nor knobs"
         return print_json(config_entry(None) | {"reason": reason}) if as_json else print(f"{CPU_ID}: {reason}")
+    if prefill:
+        by_size = of_prefill.choices(request, target, config)
+        choice = by_size[size.value if size else "many"]
+        if as_json:
+            sizes = {name: each.id for name, each in by_size.items()}
+            return print_json(of_prefill.entry(choice) | {"reason": choice.reason, "sizes": sizes})
+        return print("\n".join(of_prefill.describe(choice, by_size)))
     choices = choose(request, target, config)
     chosen = for_batch(choices, batch)
     if as_json:

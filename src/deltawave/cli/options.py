@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 from enum import StrEnum
 from typing import Annotated
 
@@ -29,6 +30,12 @@ class StateLayout(StrEnum):
     DV = "dv"
 
 
+class CallSize(StrEnum):
+    LONG = "long"
+    FEW = "few"
+    MANY = "many"
+
+
 Arch = Annotated[str, typer.Option(help=f"The target: cpu, {', '.join(GPU_TARGETS)}.")]
 Gate = Annotated[GateKind, typer.Option(help="One decay per head (gdn), or per key channel (kda).")]
 Heads = Annotated[str, typer.Option(metavar="HK/HV", help="Key heads and value heads.")]
@@ -39,6 +46,8 @@ Conv = Annotated[bool, typer.Option("--conv", help="Fuse the convolution.")]
 Norm = Annotated[bool, typer.Option("--norm", help="Fuse the gated norm.")]
 Pin = Annotated[str | None, typer.Option("--config", metavar="ID", help="Pin a configuration.")]
 Batch = Annotated[int | None, typer.Option(min=1, help="The batch size. By default, a large one.")]
+Prefill = Annotated[bool, typer.Option("--prefill", help="Prefill, instead of decode.")]
+Size = Annotated[CallSize | None, typer.Option(help="With --prefill: the size of the call. By default, many.")]
 Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. By default, the best at hand.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
@@ -56,6 +65,13 @@ def request_of(
 ) -> Request:
     sizes = *pair("--heads", heads), *pair("--dims", dims)
     return Request(gate.value, *sizes, DType(state.value), layout.value, conv, norm)
+
+
+def check_operation(prefill: bool, *, of_prefill: Mapping[str, object], of_decode: Mapping[str, object]) -> None:
+    """Refuse the flags that the chosen operation would ignore."""
+    for flag, given in (of_decode if prefill else of_prefill).items():
+        if given:
+            raise ValueError(f"{flag} is given {'with' if prefill else 'without'} --prefill, where nothing reads it")
 
 
 def gpu_target(arch: str) -> Target | None:

@@ -10,7 +10,7 @@ import typer
 
 from deltawave.cli import options
 from deltawave.cli.printing import print_json, print_table, progress_bar
-from deltawave.dispatch.table import CASES, SHIPPED, Case, Table, read_table
+from deltawave.dispatch.table import CASES, SHIPPED, SIZES, Case, Table, read_table
 from deltawave.runtime.files import write_users_file
 from deltawave.tuning.shapes import BATCHES, layer
 
@@ -36,10 +36,13 @@ def tune(
     ] = None,
     device: options.Device = None,
     as_json: options.Json = False,
+    prefill: options.Prefill = False,
 ) -> None:
     """Measure configurations on this GPU and write a table of the best. Run it again to resume."""
     if (output is None) != in_tree:
         raise ValueError("give either -o FILE, for a table of your own, or --in-tree")
+    of_decode = {"--case": case, "--heads": heads, "--batch": batch, "--shard": shard != "1/1"}
+    options.check_operation(prefill, of_prefill={}, of_decode=of_decode)
     for name in case or ():
         if name not in _CASES:
             raise ValueError(f"--case is {name!r}; it needs to be one of {', '.join(_CASES)}")
@@ -55,6 +58,8 @@ def tune(
     sweep = Sweep(functools.partial(open_device, device), shapes, results, jobs)
     path = output or SHIPPED / f"{sweep.runtime.target.name}.json"
     _earlier_table(path, sweep.runtime.target.name, head_size)
+    if prefill:
+        return _tune_prefill(sweep, path, head_size, as_json)
     _run(sweep, cases[index - 1 :: count])
 
     choices = sweep.choices()
@@ -69,6 +74,28 @@ def tune(
     if missing:
         return print(f"No table yet: {results} lacks {', '.join(missing)}. Add the other shards' files and run again.")
     return print(f"Wrote {path}." + ("" if in_tree else " To use it, name it in DELTAWAVE_TABLE."))
+
+
+def _tune_prefill(sweep: Sweep, path: Path, head_size: tuple[int, int], as_json: bool) -> None:
+    from deltawave.tuning.prefill.sweep import PrefillSweep, prompts_for
+
+    prompts = {case.kind: prompts_for(case.kind, head_size, sweep.runtime.processors) for case in CASES}
+    with progress_bar() as progress:
+        task = progress.add_task("prefill", total=0)
+
+        def show(planned: int, done: int) -> None:
+            progress.update(task, total=(progress.tasks[0].total or 0) + planned, advance=done, refresh=True)
+
+        table = PrefillSweep(sweep, prompts).run(show)
+    write_users_file(path, table.to_json(_earlier_table(path, table.target, head_size)).encode())
+    if as_json:
+        return print_json({"table": str(path), "missing": [], "cases": table.measured})
+    notes = [note[size] for note in table.measured.values() for size in SIZES]
+    print_table(["shape", "choice", "us"], ([x["shape"], x["id"], f"{x['us']:.1f}"] for x in notes), left=2)
+    for note in notes:
+        for config_id, failure in note.get("failures", {}).items():
+            print(f"{note['shape']}: {config_id} {failure}")
+    return print(f"Wrote {path}.")
 
 
 def _earlier_table(path: Path, target: str, head_size: tuple[int, int]) -> Table | None:

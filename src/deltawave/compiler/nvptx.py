@@ -218,7 +218,9 @@ class NvptxLowering(Lowering):
         shared = self.builder.ptrtoint(self.address(op.attr[1], destination), INT32)
         read_bytes = self.builder.select(mask, INT32(16), INT32(0))  # The rest is filled with zeros.
         size, sizes = ("", []) if is_always(op.args[2]) else (", $2", [read_bytes])
-        self._effect(f"cp.async.cg.shared.global [$0], [$1], 16{size};", VOID, shared, self.address(op.attr[0], source), *sizes)
+        self._effect(
+            f"cp.async.cg.shared.global [$0], [$1], 16{size};", VOID, shared, self.address(op.attr[0], source), *sizes
+        )
 
     def lower_await_copies(self, op: Op) -> None:
         self._effect("cp.async.wait_all;", VOID)

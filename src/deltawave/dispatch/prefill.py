@@ -102,7 +102,9 @@ def _fitting(route: Route, target: Target, precision: Precision) -> list[ChunkTi
 
 
 def _spec(route: Route, target: Target, tile: ChunkTile, precision: Precision) -> ChunkSpec:
-    return ChunkSpec(route.recurrence, target, tile, precision, route.inputs, route.lows, "piece" if tile.pieces else "row")
+    return ChunkSpec(
+        route.recurrence, target, tile, precision, route.inputs, route.lows, "piece" if tile.pieces else "row"
+    )
 
 
 @functools.cache

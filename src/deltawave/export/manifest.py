@@ -13,7 +13,7 @@ from deltawave.compiler import code_object
 from deltawave.compiler.codegen import LLVM_VERSION, compile_kernel, llvm_ir
 from deltawave.compiler.ir import walk
 from deltawave.export.recording import Recording, Step
-from deltawave.ops.checks import FLOATS, INTEGERS
+from deltawave.ops.checks import BOOLS, FLOATS, INTEGERS
 
 FORMAT = 1
 _POINTER_BYTES = 8
@@ -48,7 +48,7 @@ def build(recording: Recording, about: Mapping[str, Any]) -> tuple[dict[str, Any
 
 def _tensor(count: str | None, example: Tensor) -> dict[str, Any]:
     shape = [count or example.shape[0], *example.shape[1:]]
-    return {"type": (FLOATS | INTEGERS)[example.dtype].value, "shape": shape, "strides": list(example.stride())}
+    return {"type": (FLOATS | INTEGERS | BOOLS)[example.dtype].value, "shape": shape, "strides": list(example.stride())}
 
 
 def _launch(step: Step) -> tuple[dict[str, Any], dict[str, bytes]]:

@@ -67,7 +67,11 @@ class Head:
     def __getitem__(self, name: str) -> Tensor:
         """This head's part of a tensor that has a value for each token."""
         of_key_head = self.args[name][self.row, self.token, self.key_head]
-        return of_key_head if name.removeprefix("convolved_").removesuffix("_low") in ("q", "k") else of_key_head[self.member]
+        return (
+            of_key_head
+            if name.removeprefix("convolved_").removesuffix("_low") in ("q", "k")
+            else of_key_head[self.member]
+        )
 
     def over_time(self, name: str) -> Tensor:
         """The same for all tokens, which become the first axis."""

@@ -13,6 +13,7 @@ from deltawave.ops.parts import Conv, Snapshots
 from deltawave.ops.views import View
 
 FLOATS = {torch.bfloat16: BF16, torch.float16: F16, torch.float32: F32}
+TORCH_TYPES = {ours: theirs for theirs, ours in FLOATS.items()}
 INTEGERS = {torch.int32: I32, torch.int64: I64}
 _MAX_SNAPSHOTS = 1 << 20
 BOOLS = {torch.bool: BOOL}

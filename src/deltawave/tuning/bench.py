@@ -7,7 +7,7 @@ import statistics
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -15,14 +15,16 @@ import deltawave
 from deltawave.compiler.codegen import LLVM_VERSION
 from deltawave.dispatch.ids import CPU_ID, format_id
 from deltawave.dispatch.select import choose, for_batch
+from deltawave.kernels.request import Request
 from deltawave.runtime.interface import Runtime
 from deltawave.tuning.peers import aiter, cpu, gpu
 from deltawave.tuning.peers.common import Unavailable
 from deltawave.tuning.shapes import Shape
 from deltawave.tuning.timing import host_time, race
-from deltawave.tuning.workload import Arm, Workload, WrongResult
+from deltawave.tuning.workload import Arm, Timed, Workload, WrongResult
 
 FORMAT = 1
+_Work = TypeVar("_Work", bound=Timed)
 _OURS, _SERIAL, _PLAIN, _FLOOR = "deltawave", "deltawave, no dependent launch", "deltawave, plain", "floor"
 
 
@@ -74,7 +76,7 @@ def measure(runtime: Runtime, shape: Shape, *, rounds: int, config: str | None =
         raise WrongResult(f"{shape}: {wrong}") from None
     arms[_FLOOR] = work.floor()
     makers = {"nvidia": gpu.PEERS, "amd": aiter.PEERS, "cpu": cpu.PEERS}[runtime.target.family] if peers else {}
-    statuses = {name: _enter(runtime, work, arms, name, make) for name, make in makers.items()}
+    statuses = {name: enter_peer(runtime, work, arms, name, make) for name, make in makers.items()}
 
     us = race(runtime, work, arms, rounds)
     eager = [name for name in (_OURS, *makers) if name in arms and runtime.target.is_gpu]
@@ -88,7 +90,7 @@ def measure(runtime: Runtime, shape: Shape, *, rounds: int, config: str | None =
     )
 
 
-def _enter(runtime: Runtime, work: Workload, arms: dict[str, Arm], name: str, make: Callable[[Workload], Arm]) -> str:
+def enter_peer(runtime: Runtime, work: _Work, arms: dict[str, Arm], name: str, make: Callable[[_Work], Arm]) -> str:
     """Add a peer to `arms` if it runs, is right and can be recorded; say how that went."""
     try:
         arm = make(work)
@@ -134,17 +136,21 @@ def environment(runtime: Runtime) -> dict[str, Any]:
     } | ({} if runtime.target.is_gpu else {"threads": torch.get_num_threads()})
 
 
+def layer_entry(request: Request) -> dict[str, Any]:
+    return {
+        "gate": request.kind,
+        "heads": [request.key_heads, request.value_heads],
+        "dims": [request.key_dim, request.value_dim],
+        "state": request.state.value,
+        "layout": request.layout,
+        "conv": request.conv,
+        "norm": request.norm,
+    }
+
+
 def report(runtime: Runtime, results: Sequence[Result]) -> dict[str, Any]:
     def entry(result: Result) -> dict[str, Any]:
-        request = result.shape.request
-        return {
-            "gate": request.kind,
-            "heads": [request.key_heads, request.value_heads],
-            "dims": [request.key_dim, request.value_dim],
-            "state": request.state.value,
-            "layout": request.layout,
-            "conv": request.conv,
-            "norm": request.norm,
+        return layer_entry(result.shape.request) | {
             "batch": result.shape.batch,
             "config": result.config,
             "error": result.error,

@@ -11,6 +11,8 @@ from typing import Any
 from deltawave.dispatch.ids import parse_id
 from deltawave.dispatch.table import Band, in_batch_order
 from deltawave.runtime.files import write_users_file
+from deltawave.tuning.workers import Crash
+from deltawave.tuning.workload import WrongResult
 
 FORMAT = 1
 CHOICE = "choice"
@@ -44,6 +46,9 @@ class Results:
         lines = self._path.read_bytes()
         with self._path.open("ab") as file:
             file.write(b"\n" * (not lines.endswith(b"\n")) + f"{json.dumps(record)}\n".encode())
+
+    def add_failure(self, key: str, failure: WrongResult | Crash) -> None:
+        self.add(key, failure=f"{'crashed' if isinstance(failure, Crash) else 'wrong'}: {failure}")
 
     @property
     def failures(self) -> dict[str, str]:

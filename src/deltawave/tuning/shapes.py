@@ -46,6 +46,18 @@ class Shape:
         return f"{self.case} {self.heads} batch {self.batch}"
 
 
+@dataclass(frozen=True)
+class Prompts:
+    """A layer, whose batch size does not count here, with `rows` prompts of one length."""
+
+    shape: Shape
+    rows: int
+    length: int
+
+    def __str__(self) -> str:
+        return f"{self.shape.case} {self.shape.heads} prefill {self.rows} x {self.length}"
+
+
 def layer(kind: Kind, key_heads: int, value_heads: int, key_dim: int = 128, value_dim: int = 128) -> Shape:
     request = Request(kind, key_heads, value_heads, key_dim, value_dim, F32)
     return Shape(request, activation="sigmoid" if kind == "kda" else "silu")

@@ -7,7 +7,7 @@ import datetime
 import functools
 import hashlib
 import statistics
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -68,13 +68,19 @@ class Sweep:
         """Bring these cases to their choice, from wherever their results have got to."""
         for shape in (shape for case in cases for shape in self.shapes[case]):
             refuse_too_large(shape, self.runtime)
-        jobs = self.jobs or min(_MAX_JOBS, workers.usable_cores())
-        compilers, timer = (Workers(self.open_runtime, count, self.timeout) for count in (jobs, 1))
-        with contextlib.closing(compilers), contextlib.closing(timer):
+        with self.open_workers() as (compilers, timer):
             for case in cases:
                 results = self._results(case)
                 if results.get(CHOICE) is None:
                     _CaseRun(self, case, results, compilers, timer, on_progress).run()
+
+    @contextlib.contextmanager
+    def open_workers(self) -> Iterator[tuple[Workers, Workers]]:
+        """The processes that compile, and the one that times."""
+        jobs = self.jobs or min(_MAX_JOBS, workers.usable_cores())
+        compilers, timer = (Workers(self.open_runtime, count, self.timeout) for count in (jobs, 1))
+        with contextlib.closing(compilers), contextlib.closing(timer):
+            yield compilers, timer
 
     def choices(self) -> dict[Case, dict[str, Any]]:
         """The record of each finished case, from this process or any other shard."""
@@ -91,7 +97,7 @@ class Sweep:
     def _results(self, case: Case) -> Results:
         self.directory.mkdir(parents=True, exist_ok=True)
         shapes = [str(shape) for shape in self.shapes[case]]
-        return Results(self._path(case), self.runtime.name, shapes, _code_digest(self.runtime.target))
+        return Results(self._path(case), self.runtime.name, shapes, code_digest(self.runtime.target))
 
     def _path(self, case: Case) -> Path:
         return self.directory / f"{case}.jsonl"
@@ -161,11 +167,11 @@ class _CaseRun:
         try:
             return self.timer.call(workers.check_and_time, self.shapes, [config_id], rounds)[config_id]
         except (WrongResult, Crash) as failure:
-            self.results.add(config_id, failure=f"{'crashed' if isinstance(failure, Crash) else 'wrong'}: {failure}")
+            self.results.add_failure(config_id, failure)
             return None
 
 
-def _code_digest(target: Target) -> str:
+def code_digest(target: Target) -> str:
     """Times hold only for the code that they were taken of."""
     parts = source_digest(kernels), source_digest(compiler), LLVM_VERSION, target
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:12]

@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 
 from deltawave.runtime.interface import Runtime
-from deltawave.tuning.workload import Arm, Workload
+from deltawave.tuning.workload import Arm, Timed
 
 _FLUSH_BYTES = 256 << 20
 _CPU_TURN_SECONDS = 0.03
 
 
-def race(runtime: Runtime, workload: Workload, arms: Mapping[str, Arm], rounds: int) -> dict[str, float]:
+def race(runtime: Runtime, workload: Timed, arms: Mapping[str, Arm], rounds: int) -> dict[str, float]:
     """Each arm's median time for one call, in microseconds."""
     numbers = itertools.cycle(range(workload.count))  # Shared, so that each call gets the set that has waited longest.
     turns = {}
@@ -37,7 +37,7 @@ def race(runtime: Runtime, workload: Workload, arms: Mapping[str, Arm], rounds: 
     return {name: 1e6 * statistics.median(samples) for name, samples in times.items()}
 
 
-def host_time(runtime: Runtime, workload: Workload, arm: Arm) -> float:
+def host_time(runtime: Runtime, workload: Timed, arm: Arm) -> float:
     """The median microseconds for which an eager call keeps the host busy, while the GPU runs behind it."""
     samples: list[float] = []
 

@@ -71,24 +71,24 @@ def usable_cores() -> int:
 
 
 def signatures(shapes: tuple[Shape, ...]) -> list[LayerSignature]:
-    with running_on(_runtime()):
+    with running_on(runtime()):
         return list(dict.fromkeys(LayerCall(**work.arguments(0)).arrange()[1] for work in _workloads(shapes)))
 
 
 def compile_ahead(signature: LayerSignature, config_id: str) -> None:
     """Fill our cache and the driver's, where the process that times will find the kernel."""
-    runtime = _runtime()
-    spec, _ = resolve(signature.request, runtime.target, parse_id(config_id))
-    runtime.load([kernel for kernel, _ in decode_launches(signature, spec, runtime.target)])
+    target = runtime().target
+    spec, _ = resolve(signature.request, target, parse_id(config_id))
+    runtime().load([kernel for kernel, _ in decode_launches(signature, spec, target)])
 
 
 def check_and_time(shapes: tuple[Shape, ...], config_ids: Sequence[str], rounds: int) -> dict[str, list[float]]:
     times: dict[str, list[float]] = {config_id: [] for config_id in config_ids}
     for work in _workloads(shapes):
-        arms = {config_id: work.ours(config_id, _runtime()) for config_id in config_ids}
+        arms = {config_id: work.ours(config_id, runtime()) for config_id in config_ids}
         for arm in arms.values():
             work.check(arm)
-        for config_id, us in race(_runtime(), work, arms, rounds).items():
+        for config_id, us in race(runtime(), work, arms, rounds).items():
             times[config_id].append(us)
     return times
 
@@ -109,12 +109,13 @@ def _end_with_parent() -> None:
 
 
 @functools.cache
-def _runtime() -> Runtime:
-    runtime = _open_runtime()
-    runtime.compiles_ahead = False
-    return runtime
+def runtime() -> Runtime:
+    """This child's."""
+    opened = _open_runtime()
+    opened.compiles_ahead = False
+    return opened
 
 
 @functools.lru_cache(maxsize=1)
 def _workloads(shapes: tuple[Shape, ...]) -> list[Workload]:
-    return [Workload(shape, _runtime().device) for shape in shapes]
+    return [Workload(shape, runtime().device) for shape in shapes]

@@ -6,13 +6,13 @@ import functools
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from deltawave import reference
-from deltawave.ops.checks import FLOATS
+from deltawave.ops.checks import TORCH_TYPES
 from deltawave.ops.decode import decode
 from deltawave.ops.parts import Conv, Gate, Norm
 from deltawave.runtime.devices import running_on
@@ -24,7 +24,6 @@ _ROTATED_BYTES = 1 << 30
 _MIN_SETS = 4
 _REFERENCE_BYTES_PER_ELEMENT = 56  # It holds seven float64 copies of a batch's states.
 _CONV_WIDTH = 4
-_TORCH_TYPES = {ours: theirs for theirs, ours in FLOATS.items()}
 
 
 class WrongResult(ValueError):
@@ -51,6 +50,15 @@ class Arm:
     """In place of our own limits, for a peer that rounds between its stages."""
     fused: bool = True
     """Whether it does the conv and the norm, if the shape has them."""
+
+
+class Timed(Protocol):
+    """What the timers and the entry of a peer need of a workload."""
+
+    @property
+    def count(self) -> int: ...
+
+    def check(self, arm: Arm) -> float: ...
 
 
 def refuse_too_large(shape: Shape, runtime: Runtime) -> None:
@@ -165,7 +173,7 @@ class Workload:
         return {name: x.float() for name, x in {"output": reference.decode(**arguments), **pools}.items()}
 
     def _pool(self, slots: int, heads: int, rows: int, columns: int) -> Tensor:
-        dtype, by_column = _TORCH_TYPES[self.request.state], self.request.layout == "dv"
+        dtype, by_column = TORCH_TYPES[self.request.state], self.request.layout == "dv"
         shape = (heads, columns, rows) if by_column else (heads, rows, columns)
         # Drawing a gigabyte takes a CPU seconds, so slots repeat, with a period that no batch shares.
         drawn = 0.1 * torch.randn(7, *shape, generator=self._generator, device=self.device)

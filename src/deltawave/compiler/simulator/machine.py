@@ -201,7 +201,9 @@ class _Workgroups:
     def _copy(self, op: Op, source: Array, destination: Array, mask: Array) -> None:
         """It may land at any time before the wait, so until then its destination holds NaN."""
         dtype, width = op.attr[0].buffer.dtype, op.attr[0].width
-        load, store = (Op(code, (), dtype, width, access) for code, access in zip(("load", "store"), op.attr, strict=True))
+        load, store = (
+            Op(code, (), dtype, width, access) for code, access in zip(("load", "store"), op.attr, strict=True)
+        )
         value = self._load(load, source, mask)
         self._store(store, destination, np.ones_like(mask), np.full_like(value, 0x7FFF if dtype is BF16 else np.nan))
         self.copies.append((store, destination, self.running[:, None], value))

@@ -42,7 +42,9 @@ class GdnPairs:
     def add_panel(self, keys: Panel) -> None:
         for number in range(2 * self._spec.blocks):
             sides = [(left, name) for left in (True, False) for name in "qk"]
-            self._add(*([keys.tile(x, number, as_left=left) for x in self._spec.pieces_of(name)] for left, name in sides))
+            self._add(
+                *([keys.tile(x, number, as_left=left) for x in self._spec.pieces_of(name)] for left, name in sides)
+            )
 
     def _add(self, left_q: list[Value], left_k: list[Value], q: list[Value], k: list[Value]) -> None:
         for total, x, y in zip(self._totals, (left_q, left_k, left_q), (k, k, q), strict=False):

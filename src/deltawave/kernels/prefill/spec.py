@@ -49,7 +49,7 @@ TILE_AXES = {"NP": (1, 2, 3, 4, 6, 8), "RT": (1, 2), "BPV": (1, 2, 4, 8, 16)}
 TILES = tuple(itertools.starmap(ChunkTile, itertools.product(*TILE_AXES.values(), *[(False, True)] * 2)))
 
 _REGISTERS_BESIDE_STATE = 72
-_PREPARER_REGISTERS = 160
+_PREPARER_REGISTERS = {"gdn": 160, "kda": 216}
 
 
 @dataclass(frozen=True)
@@ -148,7 +148,8 @@ class ChunkSpec:
         if (tile.parts - 1) * self.span >= self.request.value_dim:
             return f"with BPV {tile.parts}, a workgroup would have none of the {self.request.value_dim} rows"
         state = tile.row_tiles * SIDE * self.blocks * BLOCK // target.wave_size
-        needed = max(state + _REGISTERS_BESIDE_STATE, _PREPARER_REGISTERS * 32 // target.wave_size)
+        operands = state // 2 * self.pieces * tile.wgmma  # It takes the whole rounded state at once.
+        needed = max(state + operands + _REGISTERS_BESIDE_STATE, _PREPARER_REGISTERS[self.request.kind])
         resident = 4 * target.wave_size * math.ceil(self.threads / (4 * target.wave_size))  # Over four SIMD units.
         available = min(target.lane_registers, target.workgroup_registers // resident)
         if self.threads > target.max_threads or needed > available:

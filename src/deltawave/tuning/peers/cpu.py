@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import inspect
 from collections.abc import Callable
 
@@ -27,18 +26,12 @@ def llama_cpp(work: Workload) -> Arm:
     count = max(2, work.count * request.state.size // 4)  # As many bytes as the pool has.
     context = ggml.Context(ggml.usable_directory(), 2 * count * 4 * (state.numel() + v.numel()) + _SCRATCH_BYTES)
 
-    def floats(tensor: ctypes.c_void_p, size: int) -> Tensor:
-        return torch.frombuffer((ctypes.c_float * size).from_address(context.address(tensor)), dtype=torch.float32)
-
-    def copied(source: Tensor, shape: list[int]) -> ctypes.c_void_p:
-        tensor = context.tensor(shape)
-        floats(tensor, source.numel()).copy_(source.flatten())
-        return tensor
-
     *shapes, state_shape = ggml.operand_shapes(rows, request.value_heads, request.key_dim, g[0, 0, 0].numel())
-    inputs = [copied(x, shape) for x, shape in zip((q, k, v, g, beta), shapes, strict=True)]
-    steps = [context.step([*inputs, copied(state, state_shape)]) for _ in range(count)]
-    results = [floats(result, v.numel() + state.numel()).zero_() for _, result in steps]  # Zeroing maps their pages.
+    inputs = [context.copy_of(x, shape) for x, shape in zip((q, k, v, g, beta), shapes, strict=True)]
+    steps = [context.step([*inputs, context.copy_of(state, state_shape)]) for _ in range(count)]
+    results = [
+        context.floats(result, v.numel() + state.numel()).zero_() for _, result in steps
+    ]  # Zeroing maps their pages.
 
     def call(number: int) -> Tensor:
         context.compute(steps[number % count][0], torch.get_num_threads())

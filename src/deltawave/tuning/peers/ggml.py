@@ -13,8 +13,12 @@ import sys
 from collections.abc import Sequence
 from ctypes import c_int64, c_void_p
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from deltawave.tuning.peers.common import Unavailable
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 _F32 = 0
 _SUFFIX = ".dylib" if sys.platform == "darwin" else ".so"
@@ -42,8 +46,17 @@ class Context:
     def tensor(self, shape: Sequence[int]) -> c_void_p:
         return c_void_p(self._base.ggml_new_tensor_4d(self._arena, _F32, *map(c_int64, reversed(shape))))
 
-    def address(self, tensor: c_void_p) -> int:
-        return int(self._base.ggml_get_data(tensor))
+    def floats(self, tensor: c_void_p, size: int) -> Tensor:
+        import torch  # The trial in a child process does without it.
+
+        return torch.frombuffer(
+            (ctypes.c_float * size).from_address(self._base.ggml_get_data(tensor)), dtype=torch.float32
+        )
+
+    def copy_of(self, source: Tensor, shape: Sequence[int]) -> c_void_p:
+        tensor = self.tensor(shape)
+        self.floats(tensor, source.numel()).copy_(source.flatten())
+        return tensor
 
     def step(self, operands: Sequence[c_void_p]) -> tuple[c_void_p, c_void_p]:
         """The graph of one step, and its result: the output, then the new state."""
@@ -57,9 +70,12 @@ class Context:
             raise RuntimeError(f"ggml_graph_compute_with_ctx returned {status}")
 
 
-def operand_shapes(rows: int, heads: int, size: int, decays: int) -> list[list[int]]:
+def operand_shapes(rows: int, heads: int, size: int, decays: int, tokens: int = 1) -> list[list[int]]:
     """Of q, k, v, g, beta and the state."""
-    return [*([rows, 1, heads, width] for width in (size, size, size, decays, 1)), [1, rows, 1, heads * size * size]]
+    return [
+        *([rows, tokens, heads, width] for width in (size, size, size, decays, 1)),
+        [1, rows, 1, heads * size * size],
+    ]
 
 
 @functools.cache

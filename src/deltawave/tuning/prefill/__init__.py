@@ -1,0 +1,1 @@
+"""Prefill's benchmark, its peers and its sweep."""
