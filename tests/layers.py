@@ -63,6 +63,15 @@ def make_call(
     return call
 
 
+def make_prompts(backend, edges, tokens, kind="gdn", **layer):
+    """The arguments of `prefill`, as `[1, tokens, ...]` and by default in bf16, for rows that start at `edges`."""
+    rows = len(edges) - 1
+    call = make_call(backend, kind, rows=1, tokens=(tokens,), **{"inputs": BF16, "slots": 2 * rows + 1} | layer)
+    order = torch.randperm(len(call["state"]), generator=torch.Generator().manual_seed(0)).int().to(backend.device)
+    slots = {"read_indices": order[:rows], "write_indices": order[rows : 2 * rows]}
+    return call | slots | {"cu_seqlens": indices(backend, edges)}
+
+
 def indices(backend, values, dtype=torch.int32):
     return torch.tensor(values, dtype=dtype, device=backend.device)
 
@@ -136,17 +145,8 @@ def check(call, decode=dw.decode, limit=limit):
     return got
 
 
-def check_prefill(call):
-    return check(call, dw.prefill, lambda dtype: prefill_limit(dtype, *(call[name].dtype for name in "qkv")))
-
-
-def packed(call, edges):
-    """A call of one row's tokens, dealt to rows that start at `edges`. Its pool needs two slots for each."""
-    slots, device = len(call["state"]), call["state"].device
-    order = torch.randperm(slots, generator=torch.Generator().manual_seed(0)).int().to(device)
-    rows = len(edges) - 1
-    cu_seqlens = torch.tensor(edges, dtype=torch.int32, device=device)
-    return call | {"cu_seqlens": cu_seqlens, "read_indices": order[:rows], "write_indices": order[rows : 2 * rows]}
+def check_prefill(call, prefill=dw.prefill):
+    return check(call, prefill, lambda dtype: prefill_limit(dtype, *(call[name].dtype for name in "qkv")))
 
 
 def _heads_by_row(call, out):

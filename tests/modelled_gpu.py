@@ -52,3 +52,12 @@ def with_a_corrupted_reference(device=None):
     right = reference.decode
     reference.decode = lambda **arguments: right(**arguments) * 1.1
     return ModelledGpu()
+
+
+class ModelledPrefillGpu(ModelledGpu):
+    """More waves are faster, but at a head size of 128 the kernel with three preparers goes wrong."""
+
+    def _bind(self, kernel, function, grid, scalars, sizes):
+        scale = scalars["scale"] * (1.1 if "prefill" in kernel.name and kernel.threads == 32 * (8 + 3) else 1)
+        run = SimulatorRuntime._bind(self, kernel, function, grid, {**scalars, "scale": scale}, sizes)
+        return lambda addresses: run(addresses) if self.recording is None else self.recording.append(1 / kernel.threads)

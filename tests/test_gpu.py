@@ -5,7 +5,7 @@ import threading
 
 import pytest
 import torch
-from layers import BF16, all_same_bits, check, indices, make_call, pools_of, run_on_a_copy
+from layers import BF16, all_same_bits, check, check_prefill, indices, make_call, make_prompts, pools_of, run_on_a_copy
 
 import deltawave as dw
 from deltawave.runtime.devices import running_on
@@ -129,3 +129,34 @@ def test_tensors_on_another_gpu_than_the_current_one(call):
 def test_indices_on_the_host_are_refused(call):
     with pytest.raises(ValueError, match="read_indices is on cpu; it needs to be on cuda:0"):
         dw.decode(**call | {"read_indices": call["read_indices"].cpu()})
+
+
+@pytest.mark.parametrize(
+    ("kind", "heads", "tokens"), [("gdn", (2, 8), 4200), ("gdn", (16, 32), 300), ("kda", (70, 70), 100)]
+)
+@pytest.mark.parametrize("mode", MODES)
+def test_prefill_at_each_size_replays_from_a_graph_with_new_lengths(cuda, kind, heads, tokens, mode):
+    call = make_prompts(cuda, [0, tokens], tokens, kind, heads=heads, dims=(128, 128), **MODES[mode])
+    call["gate"] = dw.Gate(call["gate"].A_log - 5, call["gate"].dt_bias)
+    run_on_a_copy(call, dw.prefill)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):  # A capture would refuse any synchronisation.
+        out = dw.prefill(**call)
+    call["cu_seqlens"].copy_(indices(cuda, [5, tokens - 30]))
+    check_prefill(call, lambda **call: graph.replay() or out)
+
+
+@pytest.mark.parametrize("config", ["auto", "np4_rt1_bpv2", "np4_rt1_bpv2+wgmma+pieces"])
+def test_prefills_back_to_back_give_the_bits_of_ones_that_wait(cuda, config):
+    if "wgmma" in config and cuda.target.name != "sm_90":
+        pytest.skip("no wgmma")
+    call = make_prompts(cuda, [0, 700], 700, heads=(2, 8), dims=(128, 128), **MODES["fused"])
+    call |= {"write_indices": None, "config": config}
+
+    def repeatedly(wait):
+        def run(**call):
+            stall()
+            return [(dw.prefill(**call), wait())[0] for _ in range(8)][-1]
+
+        return run_on_a_copy(call, run)
+
+    assert all_same_bits(repeatedly(torch.cuda.synchronize), repeatedly(lambda: None))

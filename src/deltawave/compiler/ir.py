@@ -79,7 +79,7 @@ class Wgmma:
     """If transposed: the elements from one 32 columns to the next."""
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, repr=False)  # Operands are shared, so a nested repr would grow exponentially.
 class Op:
     """An operation, and the value that it defines: `width` elements of `dtype` in each lane."""
 

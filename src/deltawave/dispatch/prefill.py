@@ -78,12 +78,18 @@ def _from_table(route: Route, target: Target, table: Table) -> Mapping[Size, Pre
     tiles, choices = table.prefill[route.request.kind], {}
     source = f"the shipped table for {table.target}" if table.origin == "shipped" else f"the table {table.origin}"
     if table.target != target.name:
+        tiles = {size: _without_wgmma(tile) for size, tile in tiles.items()}
         source = f"borrowed from {source}; not measured on {target.name}"
     for size, tile in tiles.items():
         objection = _spec(route, target, tile, route.precisions[0]).refusal
         reason = f"{source}; its tile gave way to the nearest legal one, since {objection}" if objection else source
         choices[size] = PrefillChoice(_pipeline(route, target, tile, tiles["few"]), reason)
     return choices
+
+
+def _without_wgmma(tile: ChunkTile) -> ChunkTile:
+    """Each wave then reads the keys for itself, so with a whole head in the workgroup it takes twice the rows."""
+    return tile._replace(wgmma=False, row_tiles=2 if tile.parts == 1 else tile.row_tiles)
 
 
 @functools.cache

@@ -168,7 +168,8 @@ class _Workgroups:
     _ldmatrix_trans = _ldmatrix
 
     def _wgmma(self, op: Op, offset: Array, *operands: Array) -> Pending:
-        self._require_together(128, "wgmma")
+        warpgroups = self.running.reshape(-1, self.kernel.threads)
+        self._require_together(128, "wgmma", np.pad(warpgroups, ((0, 0), (0, -self.kernel.threads % 128))))
         batch, steps, lane = op.attr, len(op.attr.displacements), self.threads[:, None] % 32
         total = operands[steps] if operands[steps:] else np.zeros((len(lane), op.width), np.float32)
         load, everyone = Op("load", dtype=BF16, width=8, attr=Access(batch.buffer, 0, 8)), np.ones_like(lane, bool)
@@ -274,7 +275,7 @@ class _Workgroups:
 
     _await_predecessor = _schedule_fence = _release_successor
 
-    def _require_together(self, count: int, what: str) -> None:
-        running = self.running.reshape(-1, count)
+    def _require_together(self, count: int, what: str, running: Array | None = None) -> None:
+        running = (self.running if running is None else running).reshape(-1, count)
         if (running.any(axis=1) != running.all(axis=1)).any():
             raise KernelFault(f"{what} is reached by only some of its {count} threads")
