@@ -10,12 +10,14 @@ from pathlib import Path
 from test_defaults import REQUESTS
 
 from deltawave.compiler.codegen import llvm_ir
-from deltawave.compiler.ir import BF16
+from deltawave.compiler.ir import BF16, F32
 from deltawave.compiler.targets import GPU_TARGETS
 from deltawave.dispatch.ids import format_id
+from deltawave.dispatch.prefill import choose_prefill
 from deltawave.dispatch.select import choose
 from deltawave.dispatch.table import SHIPPED, Case
-from deltawave.export.recording import Layer, record_decode
+from deltawave.export.recording import Layer, record_decode, record_prefill
+from deltawave.kernels.request import Request
 
 STORED = Path(__file__).with_name("data") / "ir-hashes.json"
 
@@ -24,9 +26,19 @@ def shipped_hashes():
     for target in (GPU_TARGETS[table.stem] for table in sorted(SHIPPED.glob("*.json"))):
         for request in REQUESTS:
             for config in (format_id(choice.spec.config) for choice in choose(request, target)):
-                steps = record_decode(Layer(request, BF16, "silu"), target, config).steps
-                text = "".join(llvm_ir(step.kernel) for step in steps)
-                yield f"{target.name} {Case.of(request)} {config}", hashlib.sha256(text.encode()).hexdigest()[:16]
+                recording = record_decode(Layer(request, BF16, "silu"), target, config)
+                yield f"{target.name} {Case.of(request)} {config}", digest(recording)
+        for kind in ("gdn", "kda"):
+            request = Request(kind, 16, 32, 128, 128, F32, conv=True, norm=True)
+            for config in (choose_prefill(request, target, (BF16,) * 3, 1.0)[size].id for size in ("few", "many")):
+                yield (
+                    f"{target.name} {kind}-prefill {config}",
+                    digest(record_prefill(Layer(request, BF16, "silu"), target, config)),
+                )
+
+
+def digest(recording):
+    return hashlib.sha256("".join(llvm_ir(step.kernel) for step in recording.steps).encode()).hexdigest()[:16]
 
 
 def test_the_shipped_kernels_are_as_they_were(request):

@@ -179,7 +179,7 @@ def test_the_workspace_is_what_the_manual_says(gpu_backend, monkeypatch):
     dw.prefill(**call, out=out)
     assert sizes == [(64 * (6 * 2 * 32 + 2 * 4 * 64),)]
     dw.prefill(**call | {"conv": None}, out=out)
-    assert len(sizes) == 1
+    assert sizes[1:] == [(0,)]
 
 
 @pytest.mark.parametrize(

@@ -85,6 +85,7 @@ class Plan:
             if not addresses[0] and out.numel():
                 raise TypeError("the output is a tensor without memory, as a fake mode makes; a call needs real ones")
         if self._workspace_offsets:
+            # It is freed on return, which is safe: whatever gets the memory next is queued behind our launches.
             workspace = torch.empty(self._workspace_bytes, dtype=torch.uint8, device=self._out[2])
             addresses += [workspace.data_ptr() + offset for offset in self._workspace_offsets]
         for launch in self._launches:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -9,7 +10,7 @@ from dataclasses import dataclass, replace
 from deltawave.dispatch.ids import PinRefused
 from deltawave.dispatch.prefill import choose_prefill, piece_tokens, possible_sizes, size_of
 from deltawave.dispatch.select import check_cpu_pin
-from deltawave.kernels.prefill.launches import Pipeline, Stage, Unit, cpu_stages
+from deltawave.kernels.prefill.launches import Pipeline, Scratch, Stage, Unit, cpu_stages
 from deltawave.kernels.prefill.passes import STRETCH
 from deltawave.kernels.request import LayerSignature, Operands
 from deltawave.kernels.rows import count_stretches, grid_rows
@@ -19,6 +20,7 @@ from deltawave.ops.plan import Arrangement, Plan
 from deltawave.ops.views import View, is_dense
 
 _MAX_GRID = (1 << 31) - 1
+_stages = functools.cache(Pipeline.stages)  # Every new length makes a plan.
 
 
 @dataclass(frozen=True)
@@ -59,24 +61,28 @@ def plan_prefill(layer: LayerCall, pin: str | None, validate: bool) -> Plan:
         pipelines["long"] = pipelines["few"]
     heads = signature.request.value_heads
     size = size_of(call.rules.rows, _all_tokens(call), heads, runtime.processors)
-    sizes = {size} | (possible_sizes(heads, runtime.processors) if runtime.compiles_ahead else set())
-    staged = {each: _staged(call, signature, pipelines[each]) for each in sorted(sizes)}
-    runtime.load([stage.kernel for _, stages in staged.values() for stage in stages])
-    return _plan(staged[size][0], signature, staged[size][1])
-
-
-def _staged(call: _Prompts, signature: LayerSignature, pipeline: Pipeline) -> tuple[_Prompts, list[Stage]]:
-    """The call with its workspace, and its kernels."""
-    dense = call.is_dense
-    if pipeline.cuts_rows:
-        length = piece_tokens(call.rules.rows, _all_tokens(call), pipeline.groups, call.runtime.processors)
+    chosen, possible = (
+        pipelines[size],
+        [pipelines[x] for x in sorted(possible_sizes(heads, runtime.processors) | {size})],
+    )
+    # All get the same operands, though some stay empty, so that they share the kernels that they have in common.
+    needs, dense = {name: scratch for x in possible for name, scratch in x.workspace.items()}, call.is_dense
+    if chosen.cuts_rows:
+        length = piece_tokens(call.rules.rows, _all_tokens(call), chosen.groups, runtime.processors)
         call = replace(call, scalars={**call.scalars, "piece_tokens": length})
+    call = _with_workspace(call, signature, needs)
+    signature = replace(signature, operands=call.operands(dense=dense))
+    pipelines_ahead = possible if runtime.compiles_ahead else [chosen]
+    runtime.load([stage.kernel for x in pipelines_ahead for stage in _stages(x, signature, runtime.target)])
+    return _plan(call, signature, _stages(chosen, signature, runtime.target))
+
+
+def _with_workspace(call: _Prompts, signature: LayerSignature, needs: Mapping[str, Scratch]) -> _Prompts:
     counts, views = _counts(call, signature), {}
-    for name, (dtype, shape, unit) in pipeline.workspace.items():
+    for name, (dtype, shape, unit) in needs.items():
         shape = (*call.views["q"].shape[:2], *shape) if unit == "token" else (counts[unit] * shape[0], *shape[1:])
         views[name] = View(name, dtype, shape, tuple(math.prod(shape[i + 1 :]) for i in range(len(shape))), address=0)
-    call = replace(call, views={**call.views, **views}, workspace=tuple(views))
-    return call, pipeline.stages(replace(signature, operands=call.operands(dense=dense)), call.runtime.target)
+    return replace(call, views={**call.views, **views}, workspace=tuple(views))
 
 
 def _plan(call: _Prompts, signature: LayerSignature, stages: list[Stage]) -> Plan:
@@ -88,11 +94,11 @@ def _plan(call: _Prompts, signature: LayerSignature, stages: list[Stage]) -> Pla
 
 
 def _counts(call: _Prompts, signature: LayerSignature) -> Mapping[Unit, int]:
-    rows, tokens, length = call.rules.rows, call.rules.tokens, int(call.scalars.get("piece_tokens", 1))
+    rows, tokens, length = call.rules.rows, call.rules.tokens, int(call.scalars.get("piece_tokens", 0))
     return {
         "row": grid_rows(signature, rows),
         "stretch": count_stretches(signature, rows, tokens, STRETCH),
-        "piece": count_stretches(signature, rows, tokens, length),
+        "piece": count_stretches(signature, rows, tokens, length) if length else 0,
     }
 
 

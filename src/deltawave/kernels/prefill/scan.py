@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias
 
-from deltawave.compiler.control import Cell, schedule_fence
+from deltawave.compiler.control import Cell
 from deltawave.compiler.ir import F32
 from deltawave.compiler.maths import fma
 from deltawave.compiler.matrix import COLUMNS, SIDE, Place
@@ -44,16 +44,14 @@ class Scan:
     def advance(self, chunk: Chunk, handoff: Handoff) -> None:
         """Three products in a chain. All else goes on beside one of them, between its start and its `result`."""
         spec, place = self._spec, self._place
-        tokens, head_decay = self._values(handoff), handoff.decay.load()
-        q_scale, k_scale = (
-            place.in_every_row(handoff.scales[i].starting_at(place.column).load(COLUMNS)) for i in range(2)
-        )
-        schedule_fence()  # Behind a product, these loads would wait for its reads of shared memory.
         state = [[cell.get() for cell in strip] for strip in self._strips]
         keys = spec.pieces_of("k") if "q_low" in spec.bands else [0]  # Each has q's band below it.
         terms = [term for n in self._numbers for term in _terms([x[n] for x in state], spec.pieces, keys, n)]
         with_keys = Product(handoff.keys, terms, 2)
-        values = concat(x.to(F32)[i] for i in range(self._height) for x in tokens).split(place.width)
+        values, head_decay = self._values(handoff), handoff.decay.load()
+        q_scale, k_scale = (
+            place.in_every_row(handoff.scales[i].starting_at(place.column).load(COLUMNS)) for i in range(2)
+        )
         with_k, with_q = zip(*with_keys.result(), strict=True)
 
         high, *low = left_operands([fma(-k_scale, x, v) for x, v in zip(with_k, values, strict=True)], spec.pieces)
@@ -96,10 +94,11 @@ class Scan:
 
     def _values(self, handoff: Handoff) -> list[Value]:
         place = self._place
-        return [
-            handoff.values(place.column // COLUMNS, j).starting_at(self._local_row).load(self._height)
+        tokens = [
+            handoff.values(place.column // COLUMNS, j).starting_at(self._local_row).load(self._height).to(F32)
             for j in range(COLUMNS)
         ]
+        return concat(token[i] for i in range(self._height) for token in tokens).split(place.width)
 
     def _channel_decays(self, handoff: Handoff, number: int) -> Value:
         return self._place.in_every_row(self._gather(number, lambda at, n, _: handoff.decay.starting_at(at).load(n)))
