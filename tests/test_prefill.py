@@ -3,6 +3,8 @@
 import copy
 import itertools
 import math
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -82,8 +84,12 @@ def test_other_layouts_of_the_state(backend, layout):
 
 
 def test_strided_inputs_give_the_bits_of_dense_ones(backend):
-    call = make_prompts(backend, [0, 20, 37], 37)
+    call = make_prompts(backend, [0, 20, 37], 37, "kda", **FUSED)
     strided = {name: padded(call[name], before=1, step=2) for name in "qkvab"}
+    strided |= {
+        "out": padded(call["v"], step=2),
+        "norm": replace(call["norm"], z=padded(call["norm"].z, before=1, step=3)),
+    }
     assert all_same_bits(*(run_on_a_copy(call, dw.prefill, **changes) for changes in (strided, {})))
 
 
@@ -168,8 +174,10 @@ def test_no_length_and_no_batch_causes_a_compilation(backend, monkeypatch, first
         monkeypatch.setattr(
             runtime, "_bind", lambda *_: lambda addresses: None
         )  # Simulating these would take a minute.
-        for rows, tokens in ((1, ()), (3, (0,)), (2, (33,)), (50, (1,)), (1, (4100,))):
-            dw.prefill(**make_call(runtime, rows=rows, tokens=tokens, inputs=BF16, dims=(32, 16)))
+        for rows, tokens in ((1, ()), (3, (0,)), (2, (33,)), (50, (1,)), (0, (5,)), (1, (4100,))):
+            call = make_call(runtime, rows=rows, tokens=tokens, inputs=BF16, dims=(32, 16))
+            dw.prefill(**call)
+            dw.prefill(**call | {"k": call["k"].mT.contiguous().mT})
 
 
 def test_the_workspace_is_what_the_manual_says(gpu_backend, monkeypatch):
@@ -177,9 +185,9 @@ def test_the_workspace_is_what_the_manual_says(gpu_backend, monkeypatch):
     out = dw.prefill(**copy.deepcopy(call))
     monkeypatch.setattr(torch, "empty", lambda *size, **rest: sizes.append(size) or empty(*size, **rest))
     dw.prefill(**call, out=out)
-    assert sizes == [(64 * (6 * 2 * 32 + 2 * 4 * 64),)]
+    assert sizes == [(64 * (8 * 2 * 32 + 2 * 4 * 64) + 128,)]
     dw.prefill(**call | {"conv": None}, out=out)
-    assert sizes[1:] == [(0,)]
+    assert sizes[1:] == [(128,)]
 
 
 @pytest.mark.parametrize(
@@ -208,6 +216,17 @@ def test_the_limit_on_tokens(cpu):
     call = make_call(cpu, rows=1, tokens=(1,))
     with pytest.raises(ValueError, match=r"the limit is 2\^30"):
         dw.prefill(**call | {name: call[name].expand(1, 2**30 + 1, *call[name].shape[2:]) for name in "qkvab"})
+
+
+def test_a_large_head_on_a_small_stack(cpu):
+    call = make_call(cpu, heads=(1, 1), dims=(512, 512), tokens=(5,))
+    dw.prefill(**copy.deepcopy(call))
+    earlier = threading.stack_size(256 << 10)
+    try:
+        with ThreadPoolExecutor(1) as thread:
+            check_prefill(call, lambda **call: thread.submit(running_on(cpu)(dw.prefill), **call).result())
+    finally:
+        threading.stack_size(earlier)
 
 
 def test_taps_with_their_channels_contiguous(backend):

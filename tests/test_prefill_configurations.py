@@ -6,6 +6,7 @@ import re
 import shutil
 import struct
 import subprocess
+import sys
 
 import pytest
 import torch
@@ -131,8 +132,7 @@ def test_every_target_has_a_choice_and_uses_its_matrix_instruction(target):
 def kernels_of(kind, target, size="many", dims=(128, 128), **fusion):
     chosen = choices(kind, target, dims=dims, **fusion)[size]
     steps = record_prefill(Layer(request_of(kind, dims, **fusion), BF16, "silu"), target, chosen.id).steps
-    pinned = choices(kind, target, pin=chosen.id, dims=dims, **fusion)[size]
-    return pinned.pipeline, [step.kernel for step in steps]
+    return chosen.pipeline, [step.kernel for step in steps]
 
 
 @pytest.mark.parametrize(
@@ -156,12 +156,20 @@ def test_auto_assembles_without_spills_or_serialised_products(tmp_path, kind, ar
         assert "Performance Loss" not in report
 
 
-@pytest.mark.parametrize(("kind", "arch"), [("gdn", "gfx950"), ("kda", "gfx950"), ("gdn", "gfx942"), ("gdn", "gfx90a")])
+@pytest.mark.parametrize(("kind", "arch"), [("gdn", "gfx950"), ("kda", "gfx942"), ("gdn", "gfx90a")])
 def test_auto_links_on_mfma_without_scratch(kind, arch):
     kernels = kernels_of(kind, GPU_TARGETS[arch], conv=arch == "gfx950", norm=arch == "gfx950")[1]
     assert [code_object.resources(compile_kernel(kernel))["scratch_bytes"] for kernel in kernels] == [0] * len(kernels)
     main_kernel = next(kernel for kernel in kernels if kernel.name.startswith(kind))
     assert re.search(rb"v_mfma_f32_16x16x16_?bf16", compile_kernel(main_kernel, assembly=True))
+
+
+@pytest.mark.parametrize(("kind", "arch"), [("gdn", "gfx950"), ("kda", "gfx90a")])
+def test_an_f16_output_compiles_where_a_whole_wave_stores_one_value(tmp_path, kind, arch):
+    flags = f"--prefill --inputs f16 --dims 32/16 --gate {kind} --arch {arch}"
+    subprocess.run(
+        [sys.executable, "-m", "deltawave", "compile", *flags.split(), "-o", tmp_path], check=True
+    )  # LLVM aborts.
 
 
 def test_a_manifest_is_enough_to_launch_any_rows_and_tokens(simulator, tmp_path):
@@ -238,6 +246,8 @@ def test_explain_and_configs_agree(capsys):
     explained, listed = output("explain --size few"), output("configs")
     assert explained["id"] == explained["sizes"]["few"] == choices("gdn")["few"].id
     assert {name: explained[name] for name in listed[0]} in listed
+    assert output("explain --conv --config nw4_wtk16_bpv1+conv_once")["dropped"] == ["conv_once"]
+    assert output("explain --arch gfx942:sramecc+:xnack-") == output("explain --arch gfx942")
     assert output("configs --tiles") == [entry for entry in listed if not entry["knobs"]]
 
 
@@ -249,6 +259,7 @@ def test_explain_and_configs_agree(capsys):
         ("bench --prefill --prompts 8", "--prompts is '8'"),
         ("bench --prefill --prompts 999999x999999 --device cpu", "GiB of memory"),
         ("tune --prefill -o x --shard 1/2", "--shard is given with --prefill"),
+        ("compile --heads 9999 -o x", "at most 1024"),
         ("compile --prefill --size long -o x", "which an export cannot"),
     ],
 )

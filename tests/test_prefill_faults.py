@@ -20,6 +20,9 @@ from layers import (
 )
 
 import deltawave as dw
+from deltawave.compiler.targets import GPU_TARGETS
+from deltawave.runtime.devices import running_on
+from deltawave.runtime.simulator import SimulatorRuntime
 
 KINDS = ["gdn", "kda"]
 FUSED = {"conv": 4, "norm": "silu"}
@@ -75,6 +78,17 @@ def test_only_some_heads_and_tokens_write_strongly(gpu_backend, config, strong):
     check_prefill(call | {"write_indices": None, "config": config})
 
 
+@pytest.mark.parametrize("noise", [0.01, 0.1, 0.25, 0.4])
+@pytest.mark.parametrize("kind", KINDS)
+def test_queries_all_but_orthogonal_to_steady_keys(backend, kind, noise):
+    call = make_call(backend, kind, (1, 1), (128, 16), rows=1, tokens=(128,), inputs=F32)
+    q, k, v = (call[name][:, :1] for name in "qkv")
+    means = {"q": q - k * (q * k).sum() / k.square().sum(), "k": k, "v": v}
+    steady = {name: (mean + noise * call[name].flip(1)).bfloat16() for name, mean in means.items()}
+    gate = dw.Gate(call["gate"].A_log * 0 - 4, call["gate"].dt_bias)
+    check_prefill(call | steady | {"gate": gate, "state": call["state"].zero_()})
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_steep_decays(backend, kind):
     call = make_prompts(backend, [0, 64, 100], 100, kind, gate="ready")
@@ -93,6 +107,13 @@ def test_steep_and_slow_channels_side_by_side(backend):
 def test_inputs_far_outside_the_range_of_f16(backend, kind, name, factor):
     call = make_prompts(backend, [0, 40], 40, kind, gate="ready")
     check_prefill(call | {name: call[name] * factor, "state": call["state"].zero_()})
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "gfx90a"])
+def test_short_keys_where_f16_is_subnormal(arch):
+    with running_on(runtime := SimulatorRuntime(GPU_TARGETS[arch])):
+        call = make_prompts(runtime, [0, 40], 40, "kda", heads=(1, 1), dims=(128, 16))
+        check_prefill(call | {name: call[name] * 1.5e-4 for name in "qk"} | {"scale": 1.0})
 
 
 def test_keys_that_are_not_normalised(backend):

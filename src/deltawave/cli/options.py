@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from collections.abc import Mapping
 from enum import StrEnum
@@ -10,7 +11,7 @@ from typing import Annotated
 import typer
 
 from deltawave.compiler.ir import DType
-from deltawave.compiler.targets import GPU_TARGETS, Target
+from deltawave.compiler.targets import GPU_TARGETS, Target, amd_target
 from deltawave.kernels.request import Request
 
 
@@ -76,6 +77,9 @@ def check_operation(prefill: bool, *, of_prefill: Mapping[str, object], of_decod
 
 def gpu_target(arch: str) -> Target | None:
     """None for the CPU."""
+    if arch.startswith("gfx") and arch not in GPU_TARGETS:
+        with contextlib.suppress(ValueError):  # As a device names itself.
+            return amd_target(arch)
     if arch != "cpu" and arch not in GPU_TARGETS:
         raise ValueError(f"--arch is {arch!r}; it needs to be one of cpu, {', '.join(GPU_TARGETS)}")
     return GPU_TARGETS.get(arch)

@@ -11,6 +11,7 @@ from deltawave.compiler.targets import Target
 from deltawave.dispatch.ids import format_chunk_id
 from deltawave.dispatch.prefill import PrefillChoice, choose_prefill, legal_tiles
 from deltawave.dispatch.table import Size
+from deltawave.kernels.knobs import KNOBS
 from deltawave.kernels.prefill.spec import ChunkTile
 from deltawave.kernels.request import Request
 from deltawave.kernels.spec import Spec
@@ -29,7 +30,7 @@ def choices(request: Request, target: Target, pin: str | None, inputs: DType = B
 
 def entry(choice: PrefillChoice) -> dict[str, Any]:
     specs = choice.pipeline.specs
-    return config_entry(specs.config) if isinstance(specs, Spec) else _tile_entry(specs[0].tile)
+    return config_entry(specs.config, choice.dropped) if isinstance(specs, Spec) else _tile_entry(specs[0].tile)
 
 
 def entries(request: Request, target: Target, pin: str | None, tiles_only: bool) -> list[dict[str, Any]]:
@@ -46,6 +47,8 @@ def describe(chosen: PrefillChoice, by_size: Mapping[Size, PrefillChoice]) -> li
             "  tile       NP {}, RT {}, BPV {}".format(*spec.tile) + f": {spec.threads} threads, of which "
             f"{spec.scanners * spec.target.wave_size} scan, with {spec.shared_bytes // 1024} KiB of shared memory"
         )
+        lines += [f"  redo       {format_chunk_id(x.tile)}, with split operands" for x in pipeline.specs[1:]]
+    lines += [f"  dropped    {name}: it needs {KNOBS[name].needs}" for name in chosen.dropped]
     lines.append(f"  workspace  {', '.join(pipeline.workspace) or 'none'}")
     if len({choice.id for choice in by_size.values()}) > 1:
         lines += [f"  {size:9}  {choice.id}: {_CALLS[size]}" for size, choice in by_size.items()]

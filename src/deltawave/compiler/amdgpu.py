@@ -104,9 +104,13 @@ class AmdgpuLowering(Lowering):
         """LLVM rounds to bf16 with `v_cvt_pk_bf16_f32` where there is one, and in integers elsewhere."""
         builder, width = self.builder, width_of(floats)
         if dtype is not BF16:  # Or v_fma_mixlo_f16 would skip the rounding to f32, in some kernels and not in others.
-            floats = self.each(self._opaque, floats)
-        halves = builder.fptrunc(floats, vector_of(BFLOAT if dtype is BF16 else ll.HalfType(), width))
-        return builder.bitcast(halves, vector_of(INT16, width))
+            floats = self.each(self._in_vector_register, floats)
+        element = BFLOAT if dtype is BF16 else ll.HalfType()
+        if width % 2:
+            return builder.bitcast(builder.fptrunc(floats, vector_of(element, width)), vector_of(INT16, width))
+        # Of a longer vector, LLVM may convert the elements singly.
+        pairs = (builder.fptrunc(self.take(floats, [i, i + 1]), vector_of(element, 2)) for i in range(0, width, 2))
+        return builder.bitcast(self.concat([builder.bitcast(pair, INT32) for pair in pairs]), vector_of(INT16, width))
 
     def lower_convert(self, op: Op, x: LLValue) -> LLValue:
         if op.dtype is I64 and op.args[0].code == "load":
@@ -213,6 +217,12 @@ class AmdgpuLowering(Lowering):
     def _opaque(self, x: LLValue) -> LLValue:
         """The same f32, which LLVM will not merge with the operation that made it."""
         return self.float_intrinsic("arithmetic.fence", x)
+
+    def _in_vector_register(self, x: LLValue) -> LLValue:
+        """For `_opaque`, which aborts LLVM on some values that a wave shares. Empty assembly needs no parser."""
+        pinned = self.builder.asm(ll.FunctionType(FLOAT, [FLOAT]), "", "=v,0", [x], side_effect=False)
+        pinned.attributes.add("readnone")
+        return pinned
 
     def _hinted(self, instruction: LLValue, access: Access) -> LLValue:
         if access.hint == "streaming":

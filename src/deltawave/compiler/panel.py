@@ -67,17 +67,17 @@ class Panel:
         return self.memory[block, position + band * SIDE].starting_at(((position // 2 % 4) ^ run) * RUN)
 
 
-def left_operands(tiles: Sequence[Value], pieces: int) -> list[tuple[Value, ...]]:
-    """`split` a tile of each of a wave's strips, with the columns in a panel's order. The result is by piece."""
+def left_operands(tiles: Sequence[Value], limbs: int) -> list[tuple[Value, ...]]:
+    """`split` a tile of each of a wave's strips, with the columns in a panel's order. The result is by limb."""
     order = Place.here().hardware_order
-    return list(zip(*(split(tile.take(order), pieces) for tile in tiles), strict=True))
+    return list(zip(*(split(tile.take(order), limbs) for tile in tiles), strict=True))
 
 
 class Term(NamedTuple):
     """`x @ y.T`, where y is the tile column `number` of the bands from `band`; transposed, y.T is the band itself."""
 
     xs: Sequence[Value]
-    """A piece of `left_operands`."""
+    """A limb of `left_operands`."""
     band: int
     number: int = 0
 

@@ -28,6 +28,8 @@ class Target:
     """How many workgroups can meet at one barrier."""
     matrix: Literal["mma.sync", "wgmma", "mfma"] | None = None
     """The matrix instruction. A kernel has to opt into `wgmma`, since code with it runs on sm_90 alone."""
+    matrix_flushes: bool = False
+    """Whether that takes subnormal operands for zero."""
     converts_f16: bool = True
     min_llvm: int = 20
     """The first major version of LLVM, among those supported, that knows the target."""
@@ -77,6 +79,7 @@ def _amd(name: str, wave_size: int, simd_registers: int, lds_kib: int, min_llvm:
         workgroup_registers=4 * wave_size * simd_registers,
         shared_bytes=lds_kib << 10,
         matrix="mfma" if wave_size == 64 else None,
+        matrix_flushes=name == "gfx90a",
         min_llvm=min_llvm,
     )
 

@@ -25,6 +25,7 @@ _PIECE_GRAIN = 64
 class PrefillChoice:
     pipeline: Pipeline
     reason: str
+    dropped: tuple[str, ...] = ()
 
     @property
     def id(self) -> str:
@@ -34,9 +35,9 @@ class PrefillChoice:
 
 def size_of(rows: int, tokens: int, heads: int, processors: int) -> Size:
     """A call's, with `tokens` in all: whether its heads fill the GPU, could each take two processors, or many."""
-    if rows * heads * _LEAST_PIECES <= processors and tokens >= max(1, rows) * _LEAST_LONG_ROW:
+    if 0 < rows * heads * _LEAST_PIECES <= processors and tokens >= rows * _LEAST_LONG_ROW:
         return "long"
-    return "few" if rows * heads * 2 <= processors else "many"
+    return "few" if 0 < rows * heads * 2 <= processors else "many"
 
 
 def possible_sizes(heads: int, processors: int) -> set[Size]:
@@ -55,18 +56,18 @@ def choose_prefill(
     request: Request, target: Target, inputs: Inputs, strength: float | None, pin: str | None = None
 ) -> Mapping[Size, PrefillChoice]:
     route, pin = Route.of(request, inputs, strength), None if pin == AUTO else pin
-    objection = _objection(route, target)
+    objection, table = _objection(route, target), prefill_table_for(target, request.kind)
     if pin is not None and is_chunk_id(pin):
         tile = parse_chunk_id(pin)
         if reason := objection or _spec(route, target, tile, route.precisions[0]).refusal:
             raise PinRefused(f"config {format_chunk_id(tile)!r}: {reason}")
-        return dict.fromkeys(SIZES, PrefillChoice(_pipeline(route, target, tile, tile), "pinned"))
+        return dict.fromkeys(SIZES, PrefillChoice(_pipeline(route, target, tile, table), "pinned"))
     if pin is not None or objection:
         route = Route.of(request, inputs, strength, chunked=False)
         reason = "pinned, token by token" if pin else f"token by token, with decode's tile, since {objection}"
-        pipeline = Pipeline(route, choose(route.recurrence, target, pin)[-1].spec)
-        return dict.fromkeys(SIZES, PrefillChoice(pipeline, reason))
-    return _from_table(route, target, prefill_table_for(target, request.kind))
+        choice = choose(route.recurrence, target, pin)[-1]
+        return dict.fromkeys(SIZES, PrefillChoice(Pipeline(route, choice.spec), reason, choice.dropped))
+    return _from_table(route, target, table)
 
 
 def legal_tiles(route: Route, target: Target) -> list[ChunkTile]:
@@ -75,21 +76,23 @@ def legal_tiles(route: Route, target: Target) -> list[ChunkTile]:
 
 @functools.cache
 def _from_table(route: Route, target: Target, table: Table) -> Mapping[Size, PrefillChoice]:
-    tiles, choices = table.prefill[route.request.kind], {}
+    choices = {}
     source = f"the shipped table for {table.target}" if table.origin == "shipped" else f"the table {table.origin}"
     if table.target != target.name:
-        tiles = {size: _without_wgmma(tile) for size, tile in tiles.items()}
         source = f"borrowed from {source}; not measured on {target.name}"
-    for size, tile in tiles.items():
+    for size, tile in _tiles(route, target, table).items():
         objection = _spec(route, target, tile, route.precisions[0]).refusal
         reason = f"{source}; its tile gave way to the nearest legal one, since {objection}" if objection else source
-        choices[size] = PrefillChoice(_pipeline(route, target, tile, tiles["few"]), reason)
+        choices[size] = PrefillChoice(_pipeline(route, target, tile, table), reason)
     return choices
 
 
-def _without_wgmma(tile: ChunkTile) -> ChunkTile:
-    """Each wave then reads the keys for itself, so with a whole head in the workgroup it takes twice the rows."""
-    return tile._replace(wgmma=False, row_tiles=2 if tile.parts == 1 else tile.row_tiles)
+def _tiles(route: Route, target: Target, table: Table) -> Mapping[Size, ChunkTile]:
+    tiles = table.prefill[route.request.kind]
+    if table.target == target.name:
+        return tiles
+    # Without wgmma each wave reads the keys for itself, so with a whole head in the workgroup it takes twice the rows.
+    return {size: x._replace(wgmma=False, row_tiles=2 if x.parts == 1 else x.row_tiles) for size, x in tiles.items()}
 
 
 @functools.cache
@@ -109,12 +112,14 @@ def _fitting(route: Route, target: Target, precision: Precision) -> list[ChunkTi
 
 def _spec(route: Route, target: Target, tile: ChunkTile, precision: Precision) -> ChunkSpec:
     return ChunkSpec(
-        route.recurrence, target, tile, precision, route.inputs, route.lows, "piece" if tile.pieces else "row"
+        route.recurrence, target, tile, precision, route.inputs, route.has_lows, "piece" if tile.pieces else "row"
     )
 
 
 @functools.cache
-def _pipeline(route: Route, target: Target, tile: ChunkTile, for_redo: ChunkTile) -> Pipeline:
+def _pipeline(route: Route, target: Target, tile: ChunkTile, table: Table) -> Pipeline:
+    """The kernel that redoes heads seldom has work, so one tile serves it for all sizes and pins."""
+
     def nearest(wanted: ChunkTile, precision: Precision) -> ChunkSpec:
         def distance(other: ChunkTile) -> tuple[float, ...]:
             preparers, strips, parts = (abs(math.log(x / y)) for x, y in zip(other[:3], wanted[:3], strict=True))
@@ -125,4 +130,5 @@ def _pipeline(route: Route, target: Target, tile: ChunkTile, for_redo: ChunkTile
         alike = [x for x in fitting if x.pieces == wanted.pieces] or fitting
         return _spec(route, target, min(alike, key=distance), precision)
 
-    return Pipeline(route, tuple(map(nearest, (tile, for_redo._replace(pieces=False)), route.precisions)))
+    first, *redo = route.precisions
+    return Pipeline(route, (nearest(tile, first), *(nearest(_tiles(route, target, table)["few"], x) for x in redo)))

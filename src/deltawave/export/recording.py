@@ -24,6 +24,7 @@ from deltawave.runtime.interface import Launch, Runtime
 
 _ROWS = 2  # An axis of one element would lose its stride.
 _CONV_WIDTH = 4
+_MAX_HEADS = 1024
 
 Tensors: TypeAlias = dict[str, tuple[str | None, Tensor]]
 """By the kernels' name for it: the count that its first axis follows, if any, and an example."""
@@ -134,6 +135,8 @@ def _fixed(scalars: Mapping[str, float]) -> dict[str, float]:
 def _tensors(layer: Layer, leading: str, length: int, rows: int) -> Tensors:
     """Without gaps, and never read. The inputs' first axis is named `leading`, and has this `length`."""
     request, inputs = layer.request, TORCH_TYPES[layer.inputs]
+    if request.value_heads > _MAX_HEADS:
+        raise ValueError(f"the layer has {request.value_heads} value heads; an export has at most {_MAX_HEADS}")
     keys, values = (request.key_heads, request.key_dim), (request.value_heads, request.value_dim)
     heads = (request.value_heads,)
     decays = (*heads, request.key_dim) if request.kind == "kda" else heads

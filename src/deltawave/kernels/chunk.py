@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from deltawave.compiler.maths import minimum
+from deltawave.compiler.tensor import Tensor
 from deltawave.compiler.values import Index, Value
 from deltawave.kernels.arguments import Head
 
@@ -20,6 +21,10 @@ class Chunk:
 
     def __getitem__(self, position: Value) -> Head:
         return replace(self.head, token=self.start + minimum(position, self.stop - self.start - 1))
+
+    def unclamped(self, name: str, position: Value) -> Tensor:
+        """For an access that is masked by `has`. Most of its address is the same in every chunk."""
+        return self.head.over_time(name).starting_at(position)[self.start]
 
     def has(self, position: Value) -> Value:
         return position < self.stop - self.start

@@ -18,7 +18,7 @@ from deltawave.runtime.devices import runtime_for
 
 _MAX_ELEMENTS = 1 << 30
 
-plans = PlanCache(written=2)
+plans = PlanCache[Plan](written=2)
 
 
 def conv_step(

@@ -17,7 +17,7 @@ from deltawave.ops.parts import Conv, Gate, Norm
 from deltawave.ops.plan import Plan
 from deltawave.ops.plan_cache import PlanCache
 
-plans = PlanCache(written=3)
+plans = PlanCache[Plan](written=3)
 
 
 def decode(

@@ -45,7 +45,7 @@ class IndexRules:
         if races:
             _check_races(readers, writers.items(), "read_indices" if write is None else "write_indices")
         if snapshots is not None:
-            stores = self._snapshot_stores(readers, edges, snapshots, positions, strict=races)
+            stores = self._snapshot_stores(readers, writers, edges, snapshots, positions, strict=races)
             if races:
                 is_apart = self.snapshot_slots is not None
                 _check_races(
@@ -53,7 +53,14 @@ class IndexRules:
                 )
 
     def _snapshot_stores(
-        self, rows: Iterable[int], edges: list[int] | None, snapshots: Tensor, positions: Tensor | None, *, strict: bool
+        self,
+        rows: Iterable[int],
+        writers: dict[int, int],
+        edges: list[int] | None,
+        snapshots: Tensor,
+        positions: Tensor | None,
+        *,
+        strict: bool,
     ) -> list[tuple[int, int]]:
         """The row and the slot of each snapshot that is stored."""
         slots = snapshots.tolist()
@@ -61,6 +68,8 @@ class IndexRules:
         stored: dict[tuple[int, int], int] = {}
         for row in rows:
             length = self.tokens if edges is None else edges[row + 1] - edges[row]
+            if self.snapshot_slots is None and row in writers:
+                stored[row, writers[row]] = length
             for j, (slot, position) in enumerate(zip(slots[row], places[row], strict=True)):
                 if not self._names_a_slot(slot):
                     continue

@@ -57,7 +57,8 @@ class Snapshots:
     """Also store row `i`'s state and taps in the slot `indices[i, j]`, as they are after `positions[i, j]` tokens.
 
     Both are `[B, n]`, and `positions` is `j + 1` by default. An index that is negative or `null_slot`, or a position
-    outside the row, skips that store. The slots are those of the call's own pools, or else of `state` and `conv_state`.
+    outside the row (which `validate=True` refuses), skips that store. The slots are those of the call's own pools, or
+    else of `state` and `conv_state`.
     """
 
     indices: Tensor

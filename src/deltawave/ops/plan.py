@@ -48,6 +48,10 @@ class Arrangement:
     def conv_width(self) -> int:
         return self.views["conv_weight"].shape[1] if "conv_weight" in self.views else 0
 
+    def refuse_overlap(self) -> None:
+        written = [view for name, view in self.views.items() if name == "out" or name in _POOLS]
+        refuse_overlap(list(self.views.values()), written)
+
     def operands(self, *, dense: bool) -> Operands:
         def operand(name: str, view: View) -> Operand:
             if name in _POOLS + _WEIGHTS:
@@ -63,7 +67,7 @@ class Plan:
     def __init__(self, call: Arrangement, launches: Sequence[tuple[Kernel, int]]) -> None:
         """`launches` are the kernels to run, in order, each with its grid."""
         views = list(call.views.values())
-        refuse_overlap(views, [view for name, view in call.views.items() if name == "out" or name in _POOLS])
+        call.refuse_overlap()
         scalars = dict(call.scalars)
         for name, view in call.views.items():
             scalars |= {stride_name(name, axis): stride * (size > 1) for axis, (size, stride) in enumerate(view.axes)}

@@ -5,29 +5,29 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from deltawave.collector import without_collection
-from deltawave.ops.plan import Plan
 from deltawave.runtime.devices import forced_runtime
 from deltawave.runtime.layout_reader import layout_reader
 
 _MAX_PLANS = 4096
+_Plan = TypeVar("_Plan")
 
 # A fork waits for any compilation, or the child would inherit locks that no thread of its own will release.
 _planning = threading.RLock()
 os.register_at_fork(before=_planning.acquire, after_in_parent=_planning.release, after_in_child=_planning.release)
 
 
-class PlanCache:
+class PlanCache(Generic[_Plan]):
     """A call whose options and layouts have been seen is checked no further."""
 
     def __init__(self, written: int) -> None:
         """Of a call's tensors, the first `written` are those that its kernels write."""
         self._written = written
-        self._plans: dict[Hashable, Plan] = {}
+        self._plans: dict[Hashable, _Plan] = {}
 
-    def find(self, tensors: list[Any], options: Hashable, make: Callable[[], Plan]) -> tuple[Plan, list[int]]:
+    def find(self, tensors: list[Any], options: Hashable, make: Callable[[], _Plan]) -> tuple[_Plan, list[int]]:
         """The call's plan, and the addresses of its tensors, less those given as None."""
         addresses: list[int] = []
         layouts = layout_reader()(tensors, self._written, addresses)

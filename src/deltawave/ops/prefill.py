@@ -5,14 +5,16 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from deltawave.ops.layer import LayerCall
 from deltawave.ops.parts import Conv, Gate, Norm, Snapshots
+from deltawave.ops.plan import Plan
 from deltawave.ops.plan_cache import PlanCache
-from deltawave.ops.prefill_plan import plan_prefill
+from deltawave.ops.prefill_plan import NeedsCopies, plan_prefill
 
-plans = PlanCache(written=5)
+plans = PlanCache[Plan | NeedsCopies](written=5)
 
 
 def prefill(
@@ -78,4 +80,21 @@ def prefill(
     layer = q, k, v, a, b, state, gate, conv, norm, read_indices, write_indices, null_slot, cu_seqlens, scale, l2norm
     call = LayerCall(*layer, out, has_initial_state, snapshots, takes_prompts=True)
     plan, addresses = plans.find(tensors, options, lambda: plan_prefill(call, config, validate))
-    return plan.run(addresses, out, indices, validate)
+    if isinstance(plan, Plan):
+        return plan.run(addresses, out, indices, validate)
+    return _with_copies(call, plan.names, config, validate)
+
+
+@torch.no_grad()
+def _with_copies(call: LayerCall, names: frozenset[str], config: str | None, validate: bool) -> Tensor:
+    def dense(name: str, tensor: Tensor) -> Tensor:
+        return tensor.clone(memory_format=torch.contiguous_format) if name in names else tensor
+
+    arguments = {name: given for name, given in vars(call).items() if name != "takes_prompts"}
+    arguments |= {name: dense(name, arguments[name]) for name in ("q", "k", "v", "a")}
+    arguments["norm"] = call.norm and replace(call.norm, z=dense("z", call.norm.z))
+    if "out" not in names:
+        return prefill(**arguments, config=config, validate=validate)
+    out: Tensor = arguments.pop("out")
+    out.data.copy_(prefill(**arguments, config=config, validate=validate).view(out.shape))
+    return out

@@ -5,54 +5,51 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 from deltawave.dispatch.ids import PinRefused
 from deltawave.dispatch.prefill import choose_prefill, piece_tokens, possible_sizes, size_of
 from deltawave.dispatch.select import check_cpu_pin
-from deltawave.kernels.prefill.launches import Pipeline, Scratch, Stage, Unit, cpu_stages
+from deltawave.kernels.prefill.launches import Pipeline, Scratch, Stage, Unit, cpu_stages, cpu_workspace
 from deltawave.kernels.prefill.passes import STRETCH
-from deltawave.kernels.request import LayerSignature, Operands
+from deltawave.kernels.request import LayerSignature
 from deltawave.kernels.rows import count_stretches, grid_rows
 from deltawave.ops import checks
 from deltawave.ops.layer import LayerCall
 from deltawave.ops.plan import Arrangement, Plan
-from deltawave.ops.views import View, is_dense
+from deltawave.ops.views import View, has_vectors
 
 _MAX_GRID = (1 << 31) - 1
 _stages = functools.cache(Pipeline.stages)  # Every new length makes a plan.
 
 
-@dataclass(frozen=True)
-class _Prompts(Arrangement):
-    """No length may call for another kernel: not one past 32 bits of offsets, nor 1, which hides the tokens' stride."""
+class NeedsCopies(NamedTuple):
+    """The inputs, or `out`, whose channels are not adjacent and aligned.
 
-    @property
-    def is_dense(self) -> bool:
-        def has_vectors(view: View) -> bool:
-            as_if_two = replace(view, shape=(view.shape[0], 2, *view.shape[2:]))
-            return is_dense(as_if_two, is_vector=True, needs_alignment=self.runtime.target.is_gpu, any_span=True)
+    They are copied. Reading them singly would be slower, and a second set of kernels would double the first call.
+    """
 
-        return all(has_vectors(view) for name, view in self.views.items() if name in self.vectors)
-
-    def operands(self, *, dense: bool) -> Operands:
-        return tuple((name, replace(operand, compact=False)) for name, operand in super().operands(dense=dense))
+    names: frozenset[str]
 
 
-def plan_prefill(layer: LayerCall, pin: str | None, validate: bool) -> Plan:
+def plan_prefill(layer: LayerCall, pin: str | None, validate: bool) -> Plan | NeedsCopies:
     """Pick this call's kernels, and compile those for every other number of rows and tokens."""
     checks.instance("config", pin, str)
     checks.instance("validate", validate, bool, optional=False)
-    arranged, signature = layer.arrange()
-    call, runtime = _Prompts(**vars(arranged)), arranged.runtime
+    call, signature = layer.arrange()
+    runtime, vectors = call.runtime, {name: view for name, view in call.views.items() if name in call.vectors}
+    if names := frozenset(name for name, view in vectors.items() if not has_vectors(view, runtime.target.is_gpu)):
+        call.refuse_overlap()
+        return NeedsCopies(names)
     signature = replace(signature, tokens="ragged" if signature.tokens == "ragged" else "uniform")
     if not runtime.target.is_gpu:
         check_cpu_pin(pin)
-        signature = replace(signature, operands=call.operands(dense=call.is_dense))
+        call, signature = _with_workspace(call, signature, cpu_workspace(signature.request))
         return _plan(call, signature, cpu_stages(signature, runtime.target))
 
     q, k, v = (call.views[name].dtype for name in "qkv")
-    strength = call.scalars.get("beta_scale") if signature.l2norm else None
+    strength = call.scalars.get("beta_scale") if signature.l2norm else None  # Only a gate has a beta_scale.
     choices = choose_prefill(signature.request, runtime.target, (q, k, v), strength, pin)
     pipelines = {size: choice.pipeline for size, choice in choices.items()}
     if layer.snapshots is not None:
@@ -66,26 +63,30 @@ def plan_prefill(layer: LayerCall, pin: str | None, validate: bool) -> Plan:
         [pipelines[x] for x in sorted(possible_sizes(heads, runtime.processors) | {size})],
     )
     # All get the same operands, though some stay empty, so that they share the kernels that they have in common.
-    needs, dense = {name: scratch for x in possible for name, scratch in x.workspace.items()}, call.is_dense
+    needs = {name: scratch for x in possible for name, scratch in x.workspace.items()}
     if chosen.cuts_rows:
         length = piece_tokens(call.rules.rows, _all_tokens(call), chosen.groups, runtime.processors)
         call = replace(call, scalars={**call.scalars, "piece_tokens": length})
-    call = _with_workspace(call, signature, needs)
-    signature = replace(signature, operands=call.operands(dense=dense))
+    call, signature = _with_workspace(call, signature, needs)
     pipelines_ahead = possible if runtime.compiles_ahead else [chosen]
     runtime.load([stage.kernel for x in pipelines_ahead for stage in _stages(x, signature, runtime.target)])
     return _plan(call, signature, _stages(chosen, signature, runtime.target))
 
 
-def _with_workspace(call: _Prompts, signature: LayerSignature, needs: Mapping[str, Scratch]) -> _Prompts:
+def _with_workspace(
+    call: Arrangement, signature: LayerSignature, needs: Mapping[str, Scratch]
+) -> tuple[Arrangement, LayerSignature]:
     counts, views = _counts(call, signature), {}
     for name, (dtype, shape, unit) in needs.items():
         shape = (*call.views["q"].shape[:2], *shape) if unit == "token" else (counts[unit] * shape[0], *shape[1:])
         views[name] = View(name, dtype, shape, tuple(math.prod(shape[i + 1 :]) for i in range(len(shape))), address=0)
-    return replace(call, views={**call.views, **views}, workspace=tuple(views))
+    call = replace(call, views={**call.views, **views}, workspace=tuple(views))
+    # Offsets have 64 bits, so that no length calls for another kernel.
+    operands = tuple((name, replace(operand, compact=False)) for name, operand in call.operands(dense=True))
+    return call, replace(signature, operands=operands)
 
 
-def _plan(call: _Prompts, signature: LayerSignature, stages: list[Stage]) -> Plan:
+def _plan(call: Arrangement, signature: LayerSignature, stages: list[Stage]) -> Plan:
     counts = _counts(call, signature)
     launches = [(stage.kernel, stage.groups * counts[stage.per]) for stage in stages]
     if (grid := max(grid for _, grid in launches)) > _MAX_GRID:
@@ -93,7 +94,7 @@ def _plan(call: _Prompts, signature: LayerSignature, stages: list[Stage]) -> Pla
     return Plan(call, launches)
 
 
-def _counts(call: _Prompts, signature: LayerSignature) -> Mapping[Unit, int]:
+def _counts(call: Arrangement, signature: LayerSignature) -> Mapping[Unit, int]:
     rows, tokens, length = call.rules.rows, call.rules.tokens, int(call.scalars.get("piece_tokens", 0))
     return {
         "row": grid_rows(signature, rows),
@@ -102,5 +103,5 @@ def _counts(call: _Prompts, signature: LayerSignature) -> Mapping[Unit, int]:
     }
 
 
-def _all_tokens(call: _Prompts) -> int:
+def _all_tokens(call: Arrangement) -> int:
     return math.prod(call.views["q"].shape[:2])

@@ -72,10 +72,10 @@ def input_operand(view: View, *, is_vector: bool, dense: bool) -> Operand:
     return Operand(view.dtype, (*[None] * (len(view.shape) - 1), last), aligned=is_vector and dense, compact=dense)
 
 
-def is_dense(view: View, *, is_vector: bool, needs_alignment: bool, any_span: bool = False) -> bool:
-    if view.span >= 1 << 31 and not any_span:
-        return False
-    if not is_vector:
-        return True
+def is_dense(view: View, *, is_vector: bool, needs_alignment: bool) -> bool:
+    return view.span < 1 << 31 and (not is_vector or has_vectors(view, needs_alignment))
+
+
+def has_vectors(view: View, needs_alignment: bool) -> bool:
     jumps = [view.address, *(stride * view.dtype.size for size, stride in view.axes[:-1] if size > 1)]
     return view.strides[-1] == 1 and not (needs_alignment and any(jump % ALIGNMENT for jump in jumps))

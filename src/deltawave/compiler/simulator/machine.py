@@ -18,12 +18,11 @@ Running: TypeAlias = Generator[None, None, bool]
 Pending: TypeAlias = Callable[[], Array]
 
 _THREADS_AT_ONCE = 1 << 15
-_TINY = np.finfo(np.float32).tiny
 
 
 def _flush(x: Array) -> Array:
     """A GPU's approximations take and give no subnormal numbers."""
-    return np.where(abs(x) < _TINY, x * 0, x)
+    return np.where(abs(x) < np.finfo(x.dtype).tiny, x * 0, x)
 
 
 def _widen(bfloats: Array) -> Array:
@@ -159,6 +158,8 @@ class _Workgroups:
     def _mma(self, op: Op, a: Array, b: Array, c: Array) -> Array:
         self._require_together(self.kernel.target.wave_size, "a matrix operation")
         a, b = (_widen(x) if op.args[0].dtype is BF16 else x for x in (a, b))
+        if self.kernel.target.matrix_flushes:
+            a, b = _flush(a), _flush(b)
         return matrix.execute(op.attr, a, b, c)
 
     def _ldmatrix(self, op: Op, offset: Array, mask: Array) -> Array:

@@ -18,7 +18,7 @@ from deltawave.kernels.arguments import Head, LayerArguments
 from deltawave.kernels.chunk import Chunk
 from deltawave.kernels.cpu.quartet import TOKENS, Quartet
 from deltawave.kernels.cpu.staging import fill_outputs, store_outputs
-from deltawave.kernels.request import LayerSignature, Request
+from deltawave.kernels.request import LayerSignature
 from deltawave.kernels.rows import locate_row
 from deltawave.kernels.snapshots import Snapshots
 
@@ -35,7 +35,7 @@ def prefill_kernel(signature: LayerSignature, target: Target) -> Kernel:
         row, head = snapshots.row, Head.at(args, snapshots.row.number, group_id() % request.value_heads)
         fill_outputs(head, row, 1)
         with when(row.live):
-            state = _State(request, args["state"][row.read, head.number], row.has_initial_state)
+            state = _State(args, args["state"][row.read, head.number], row.has_initial_state)
             with snapshots.each_segment() as (first, stop):
                 with loop(first, stop, TOKENS) as start:
                     quartet = Quartet(Chunk(head, as_value(start, I32), stop), replace(row, live=True))
@@ -52,11 +52,13 @@ def prefill_kernel(signature: LayerSignature, target: Target) -> Kernel:
 class _State:
     """In slabs of a few rows, column by column. Vectors lie along DV, so no sum crosses their lanes."""
 
-    def __init__(self, request: Request, source: Tensor, loads: Mask) -> None:
-        self._request = request
+    def __init__(self, args: LayerArguments, source: Tensor, loads: Mask) -> None:
+        self._request = request = args.request
         # Eight sums for each vector of a slab fill half the registers.
         self._height = math.gcd(request.value_dim, 32 if current().target.vector_bytes == 64 else 8)
         self._slabs = Tensor.shared("slabs", F32, request.value_dim // self._height, request.key_dim, self._height)
+        if "slabs" in args:
+            self._slabs = replace(args["slabs"][group_id()], strides=self._slabs.strides)
         for lines, columns in self._each_square(source):
             for column, x in zip(
                 columns, self._turned([line.load(_SQUARE, mask=loads) for line in lines]), strict=True

@@ -10,5 +10,6 @@ With the l2norm and the scale left out:
 
 The left column needs no state, so some waves `prepare` it while the others `scan` the right one. Decays are only ever
 multiplied. Repeated keys make the sums over tokens cancel, so M, T, U and the last keys are each a high and a low bf16
-number. Rounding S, R or the other keys is no worse than rounding v, unless beta |k|^2 nears 2.
+number. One number does for S, R and the other keys, unless beta |k|^2 nears 2 or q is all but orthogonal to the keys.
+`solve` watches for both, and a second kernel redoes such heads with every operand split.
 """

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -41,25 +42,24 @@ def chunked_kernel(signature: LayerSignature, spec: ChunkSpec) -> Kernel:
 
 
 def _prepare(spec: ChunkSpec, job: WholeRow, wave: Value) -> None:
-    place, turns, in_doubt = Place.here(), _Turns(spec), Cell(constant(False, BOOL))
+    place, turns, margins = Place.here(), _Turns(spec), Cell(constant(0.0, F32))
     with job.snapshots.each_segment() as (first, stop), when(as_value(first, I32) < stop):
         chunk = Chunk(job.head, wave * CHUNK + first, stop)
-        preparer = (Copier if spec.copies_keys else Converter)(spec, wave, job.first_row, chunk, turns.current)
+        preparer = (Copier if spec.copies_keys else Converter)(spec, wave, job.first_channel, chunk, turns.current)
         with turns.each(first, stop) as start:
             chunk = Chunk(job.head, start + wave * CHUNK, stop)
             with when(chunk.start < stop):
-                needs_split = preparer.prepare(chunk, turns.current)
+                margin = preparer.prepare(chunk, turns.current)
                 if job.judges:
-                    in_doubt.set(in_doubt.get() | needs_split)
+                    margins.set(margins.get() + margin)
             handover(gives_panels=True)
     if job.judges:
-        votes = lane_sum(select(in_doubt.get(), 1.0, 0.0), distances(2 * CHUNK))
-        _votes(spec)[wave].store(votes, mask=place.lane.equals(0))
+        _margins(spec)[wave].store(lane_sum(margins.get(), distances(2 * CHUNK)), mask=place.lane.equals(0))
         handover()
 
 
 def _scan(spec: ChunkSpec, job: WholeRow, wave: Value) -> None:
-    scan, turns = Scan(spec, job.first_row, wave, job.initial, job.out), _Turns(spec)
+    scan, turns = Scan(spec, job.first_channel, wave, job.initial, job.out), _Turns(spec)
     # A head that is done again must find its starting state, so a snapshot over that is left to the second kernel.
     withholds = job.snapshots.overwrite_source if job.judges else False
     with job.snapshots.each_segment() as (first, stop):
@@ -69,24 +69,24 @@ def _scan(spec: ChunkSpec, job: WholeRow, wave: Value) -> None:
                 scan.advance(Chunk(job.head, start + i * CHUNK, stop), Handoff(spec, turns.current, i))
         for slot in job.snapshots.each_due():
             scan.store(job.snapshots.pool("state")[slot, job.head.number], ~as_value(withholds, BOOL))
-    in_doubt = None
+    margin = None
     if job.judges:
         handover()
-        votes = functools.reduce(Value.__add__, (_votes(spec)[i].load() for i in range(spec.tile.preparers)))
-        in_doubt = (votes > 0.0) | withholds
-    job.finish(scan, in_doubt)
+        margins = (_margins(spec)[i].load() for i in range(spec.tile.preparers))
+        margin = select(withholds, -math.inf, functools.reduce(Value.__add__, margins))
+    job.finish(scan, margin)
 
 
 def _fill_if_idle(spec: ChunkSpec, job: WholeRow) -> None:
-    row, out, stop = job.row, job.out, minimum(job.first_row + spec.span, spec.rows)
+    row, out, stop = job.row, job.out, minimum(job.first_channel + spec.span, spec.rows)
     if isinstance(row.live, Value) and out is not None and not job.redoes:
-        first = job.first_row + thread_id()
+        first = job.first_channel + thread_id()
         with when(~row.live), loop(row.first_token, row.stop_token) as t, loop(first, stop, spec.threads) as channel:
             out[t, channel].store(as_value(row.filler, F32))
 
 
-def _votes(spec: ChunkSpec) -> Tensor:
-    return Tensor.shared("votes", F32, spec.tile.preparers)
+def _margins(spec: ChunkSpec) -> Tensor:
+    return Tensor.shared("wave_margins", F32, spec.tile.preparers)
 
 
 class _Turns:

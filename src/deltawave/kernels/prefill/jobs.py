@@ -25,7 +25,7 @@ class WholeRow:
 
     def __init__(self, args: LayerArguments, spec: ChunkSpec) -> None:
         self.args, heads = args, spec.request.value_heads
-        self.number, self.first_row = group_id() // spec.tile.parts, group_id() % spec.tile.parts * spec.span
+        self.number, self.first_channel = group_id() // spec.tile.parts, group_id() % spec.tile.parts * spec.span
         self.snapshots = Snapshots(args, self._locate(self.number // heads))
         self.row = self.snapshots.row
         self.head = Head.at(args, self.row.number, self.number % heads)
@@ -41,21 +41,22 @@ class WholeRow:
         source = self.args["state"][self.row.read, self.head.number, row]
         return source.starting_at(start).load(width, mask=mask & self.row.has_initial_state)
 
-    def finish(self, scan: Scan, in_doubt: Value | None) -> None:
-        self._finish_row(scan, in_doubt, self.number, True)
+    def finish(self, scan: Scan, margin: Value | None) -> None:
+        self._finish_row(scan, margin, self.number, True)
 
     def _locate(self, position: Value) -> Row:
         return locate_row(self.args, position)
 
-    def _finish_row(self, scan: Scan, in_doubt: Value | None, number: Value, mask: Mask) -> None:
-        if in_doubt is not None:
-            self._record(self.args["redo"][number], in_doubt, mask)
-            mask = ~in_doubt & mask
+    def _finish_row(self, scan: Scan, margin: Value | None, number: Value, mask: Mask) -> None:
+        if margin is not None:
+            self.args["redo"][number].store(select(margin >= 0.0, constant(0, I32), 1), mask=self._speaks & mask)
+            mask = (margin >= 0.0) & mask
         scan.store(self.args.destination("state")[self.row.write, self.head.number], mask & self.row.stores)
 
-    def _record(self, verdict: Tensor, in_doubt: Value, mask: Mask) -> None:
-        speaks = thread_id().equals(0) & self.first_row.equals(0)
-        verdict.store(select(in_doubt, constant(1, I32), 0), mask=speaks & mask)
+    @property
+    def _speaks(self) -> Value:
+        """One thread does, for all the head's workgroups, which come to the same margin."""
+        return thread_id().equals(0) & self.first_channel.equals(0)
 
 
 class Piece(WholeRow):
@@ -64,14 +65,14 @@ class Piece(WholeRow):
     def initial(self, row: Value, start: Value, width: int, mask: Mask) -> Value:
         return self.args["starts"][self.number, row].starting_at(start).load(width, mask=mask)
 
-    def finish(self, scan: Scan, in_doubt: Value | None) -> None:
+    def finish(self, scan: Scan, margin: Value | None) -> None:
         heads, piece = self.args.request.value_heads, self.piece
-        if in_doubt is not None:
-            so_far = Cell(in_doubt)
+        if margin is not None:
+            so_far = Cell(margin)
             with loop(1, select(piece.is_last, piece.ordinal + 1, 0)) as back:
-                so_far.set(so_far.get() | (self.args["doubts"][self.number - back * heads].load() > 0))
-            in_doubt = so_far.get()
-        self._finish_row(scan, in_doubt, piece.position * heads + self.head.number, piece.is_last)
+                so_far.set(so_far.get() + self.args["margins"][self.number - back * heads].load())
+            margin = so_far.get()
+        self._finish_row(scan, margin, piece.position * heads + self.head.number, piece.is_last)
 
     def _locate(self, position: Value) -> Row:
         self.piece = locate_piece(self.args, position)
@@ -89,9 +90,9 @@ class Summary(Piece):
         diagonal = row - self.args.request.value_dim
         return concat(select(diagonal.equals(start + i), 1.0, 0.0) for i in range(width))
 
-    def finish(self, scan: Scan, in_doubt: Value | None) -> None:
-        if in_doubt is not None:
-            self._record(self.args["doubts"][self.number], in_doubt, True)
+    def finish(self, scan: Scan, margin: Value | None) -> None:
+        if margin is not None:
+            self.args["margins"][self.number].store(margin, mask=self._speaks)
         scan.store(self.args["summaries"][self.number], True)
 
     def _locate(self, position: Value) -> Row:

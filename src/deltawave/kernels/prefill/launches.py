@@ -16,6 +16,8 @@ from deltawave.kernels.request import LayerSignature, Request
 from deltawave.kernels.spec import Spec
 from deltawave.kernels.taps_stage import taps_groups_per_row, taps_kernel
 
+_STACK_BYTES = 72 << 10
+
 Unit: TypeAlias = Literal["row", "stretch", "piece", "token"]
 """What a grid or a workspace grows with: `rows.grid_rows`, `rows.count_stretches` of either size, or the tokens."""
 Inputs: TypeAlias = tuple[DType, DType, DType]
@@ -45,28 +47,24 @@ class Route:
     """Of the chunked kernels, in order. With none, the recurrence goes token by token."""
     inputs: Inputs
     """As they reach the recurrence."""
-    lows: tuple[str, ...]
-    """See `ChunkSpec.lows`."""
+    has_lows: bool
+    """See `ChunkSpec.has_lows`."""
     output: DType
 
     @staticmethod
     def of(request: Request, inputs: Inputs, strength: float | None, *, chunked: bool = True) -> Route:
         """`strength` is the extreme of beta |k|^2, if the gate and the l2norm fix it."""
         is_mild = strength is not None and 0 <= strength <= MAX_STRENGTH
-        precisions: tuple[Precision, ...] = ("single", "split")
+        precisions: tuple[Precision, ...] = ("single", "split") if strength is None or is_mild else ("split",)
         if not chunked or F32 in inputs:
             precisions = ()
-        elif strength is not None and not is_mild:
-            precisions = ("split",)
-        elif is_mild and request.kind == "gdn":
-            precisions = ("single",)
         if not request.conv:
-            return Route(request, precisions, inputs, (), inputs[2])
-        # Rounded keys would leave a trace in the state that piles up; q and v matter only to strong writes.
-        others = BF16 if precisions and is_mild else F32
-        if precisions and request.kind == "gdn":
-            return Route(request, precisions, (BF16, BF16, others), ("k",) if is_mild else ("k", "q"), inputs[2])
-        return Route(request, precisions, (others, F32, others), (), inputs[2])
+            return Route(request, precisions, inputs, False, inputs[2])
+        # Only v may be rounded on its way from the conv, and only if no write is strong.
+        keys = BF16 if precisions and request.kind == "gdn" else F32
+        return Route(
+            request, precisions, (keys, keys, BF16 if precisions and is_mild else F32), keys is BF16, inputs[2]
+        )
 
     @property
     def recurrence(self) -> Request:
@@ -97,7 +95,7 @@ class Pipeline:
         if request.conv:
             for name, dtype, shape in zip("qkv", route.inputs, (keys, keys, values), strict=True):
                 needs[f"convolved_{name}"] = Scratch(dtype, shape, "token")
-            needs |= {f"convolved_{name}_low": Scratch(BF16, keys, "token") for name in route.lows}
+            needs |= {f"convolved_{name}_low": Scratch(BF16, keys, "token") for name in "qk" if route.has_lows}
         if request.norm and route.output is F16:  # Before its norm, an output may be too small for f16.
             needs["raw"] = Scratch(F32, values, "token")
         if len(route.precisions) > 1:
@@ -105,7 +103,7 @@ class Pipeline:
         if self.cuts_rows:
             needs["summaries"] = Scratch(F32, (heads, rows + size, size), "piece")
             needs["starts"] = Scratch(F32, (heads, rows, size), "piece")
-            needs |= {"doubts": Scratch(I32, (heads,), "piece")} if "redo" in needs else {}
+            needs |= {"margins": Scratch(F32, (heads,), "piece")} if "redo" in needs else {}
         return needs
 
     def stages(self, signature: LayerSignature, target: Target) -> list[Stage]:
@@ -135,6 +133,12 @@ class Pipeline:
                 Stage(chunked_kernel(signature, spec), spec.groups, "piece" if spec.job == "piece" else "row")
             )
         return stages
+
+
+def cpu_workspace(request: Request) -> dict[str, Scratch]:
+    """A state that is too large for a small thread's stack."""
+    elements = request.key_dim * request.value_dim
+    return {"slabs": Scratch(F32, (request.value_heads, elements), "row")} if elements * F32.size > _STACK_BYTES else {}
 
 
 def cpu_stages(signature: LayerSignature, target: Target) -> list[Stage]:

@@ -25,29 +25,29 @@ class Pairs(NamedTuple):
 
     qk: Value
     kk: Value
-    qq: Value | None = None
+    qq: Value
 
 
 class GdnPairs:
     """Without the decays: there is one to a pair, and `solve` applies it."""
 
-    def __init__(self, spec: ChunkSpec, place: Place, l2norm: bool) -> None:
-        self._spec, self._totals = spec, [Cell(place.zeros()) for _ in range(3 if l2norm else 2)]
+    def __init__(self, spec: ChunkSpec, place: Place) -> None:
+        self._spec, self._totals = spec, [Cell(place.zeros()) for _ in Pairs._fields]
 
     def add(self, q_rows: Rows, k_rows: Rows) -> None:
         for q_tile, k_tile in zip(_as_tiles(q_rows), _as_tiles(k_rows), strict=True):
-            q, k = split(q_tile, self._spec.pieces), split(k_tile, 2)
+            q, k = split(q_tile, self._spec.limbs), split(k_tile, 2)
             self._add(q, k, q, k)
 
     def add_panel(self, keys: Panel) -> None:
         for number in range(2 * self._spec.blocks):
             sides = [(left, name) for left in (True, False) for name in "qk"]
             self._add(
-                *([keys.tile(x, number, as_left=left) for x in self._spec.pieces_of(name)] for left, name in sides)
+                *([keys.tile(x, number, as_left=left) for x in self._spec.bands_of(name)] for left, name in sides)
             )
 
     def _add(self, left_q: list[Value], left_k: list[Value], q: list[Value], k: list[Value]) -> None:
-        for total, x, y in zip(self._totals, (left_q, left_k, left_q), (k, k, q), strict=False):
+        for total, x, y in zip(self._totals, (left_q, left_k, left_q), (k, k, q), strict=True):
             total.set(multiply_split(x, y, total.get()))
 
     def finish(self) -> Pairs:
@@ -66,7 +66,7 @@ class KdaPairs:
         self._across = {half: [Cell(place.zeros()) for _ in "qk"] for half in _HALVES}
         self._own = [Cell(constant(0.0, F32, place.rows)) for _ in Pairs._fields]
         # Within `solve`'s range of lengths, one f16 number is as good as needed, at a third of the cost of two of bf16.
-        self._form = (1, F16) if spec.precision == "single" else (2, BF16)
+        self._form = (1, F16) if spec.precision == "single" and not spec.target.matrix_flushes else (2, BF16)
 
     def add(self, q: Rows, k: Rows, decays: Rows) -> Runs:
         for total, xs, ys in zip(self._own, (q, k, q), (k, k, q), strict=True):

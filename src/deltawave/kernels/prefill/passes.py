@@ -47,8 +47,8 @@ def conv_kernel(signature: LayerSignature, target: Target) -> Kernel:
                 parts = [part for part in (f"convolved_{name}", f"convolved_{name}_low") if part in args]
                 for i, mask in enumerate(masks):
                     value = convolve(inputs[i : i + signature.conv_width])
-                    for part, piece in zip(parts, split(value, 2) if parts[1:] else [value], strict=True):
-                        replace(head, token=first + i)[part].starting_at(start).store(piece, mask=mask)
+                    for part, limb in zip(parts, split(value, 2) if parts[1:] else [value], strict=True):
+                        replace(head, token=first + i)[part].starting_at(start).store(limb, mask=mask)
     return trace.finish("prefill_conv", threads=_THREADS)
 
 

@@ -34,26 +34,26 @@ class _Ahead:
 
 
 class _Preparer:
-    def __init__(self, spec: ChunkSpec, wave: Value, first_row: Value, first: Chunk) -> None:
-        self._spec, self._place, self._wave, self._first_row = spec, Place.here(), wave, first_row
+    def __init__(self, spec: ChunkSpec, wave: Value, first_channel: Value, first: Chunk) -> None:
+        self._spec, self._place, self._wave, self._first_channel = spec, Place.here(), wave, first_channel
         self._is_kda = spec.request.kind == "kda"
         self._gates = _Ahead(self._load_gates(first))
         self._parameters = [] if self._is_kda else gate.load_parameters(first.head)
 
     def prepare(self, chunk: Chunk, turn: Value) -> Value:
-        """Fill the handoff. The result says whether this lane saw a token that needs split operands."""
+        """Fill the handoff. The result is `solve`'s."""
         spec, handoff = self._spec, Handoff(self._spec, turn, self._wave)
         following = replace(chunk, start=chunk.start + spec.tile.preparers * CHUNK)
         gates = self._gates.replace(self._load_gates(following))
         for token, column in self._each_run(spec.span):
-            start, size = self._first_row + column, spec.request.value_dim
+            start, size = self._first_channel + column, spec.request.value_dim
             exists = spec.span * spec.tile.parts == size or start < size
             destination = handoff.values(token // COLUMNS, token % COLUMNS).starting_at(column)
-            destination.copy_from(chunk[token]["v"].starting_at(start), RUN, mask=exists)
+            destination.copy_from(chunk.unclamped("v", token).starting_at(start), RUN, mask=chunk.has(token) & exists)
         matrices = spread(spec, self._place, self._wave, self._take_keys(chunk, following, turn, handoff))
-        needs_split = solve(spec, self._place, self._wave, chunk, gates + self._parameters, matrices, handoff)
+        margin = solve(spec, self._place, self._wave, chunk, gates + self._parameters, matrices, handoff)
         await_copies()
-        return needs_split
+        return margin
 
     def _take_keys(self, chunk: Chunk, following: Chunk, turn: Value, handoff: Handoff) -> Pairs:
         raise NotImplementedError
@@ -74,15 +74,15 @@ class _Preparer:
 class Copier(_Preparer):
     """For GDN's keys in bf16, which go from memory to the handoff as they are, a turn ahead."""
 
-    def __init__(self, spec: ChunkSpec, wave: Value, first_row: Value, first: Chunk, turn: Value) -> None:
-        super().__init__(spec, wave, first_row, first)
+    def __init__(self, spec: ChunkSpec, wave: Value, first_channel: Value, first: Chunk, turn: Value) -> None:
+        super().__init__(spec, wave, first_channel, first)
         self._copy_keys(first, turn)
         await_copies()
         wave_barrier()
 
     def _take_keys(self, chunk: Chunk, following: Chunk, turn: Value, handoff: Handoff) -> Pairs:
         self._copy_keys(following, turn + 1)
-        pairs = GdnPairs(self._spec, self._place, chunk.head.args.signature.l2norm)
+        pairs = GdnPairs(self._spec, self._place)
         pairs.add_panel(handoff.keys)
         return pairs.finish()
 
@@ -92,20 +92,20 @@ class Copier(_Preparer):
             for token, column in self._each_run(spec.blocks * BLOCK):
                 for band, name in enumerate(spec.bands):
                     destination = keys.run(band, token, column // BLOCK, column % BLOCK // RUN)
-                    source = chunk[token][name].starting_at(column)
-                    destination.copy_from(source, RUN, mask=size % BLOCK == 0 or column < size)
+                    exists = chunk.has(token) & (size % BLOCK == 0 or column < size)
+                    destination.copy_from(chunk.unclamped(name, token).starting_at(column), RUN, mask=exists)
 
 
 class Converter(_Preparer):
     """For keys that have to be decayed or split. They pass through the registers, a block of channels at a time."""
 
-    def __init__(self, spec: ChunkSpec, wave: Value, first_row: Value, first: Chunk, turn: Value) -> None:
-        super().__init__(spec, wave, first_row, first)
+    def __init__(self, spec: ChunkSpec, wave: Value, first_channel: Value, first: Chunk, turn: Value) -> None:
+        super().__init__(spec, wave, first_channel, first)
         self._block = _Ahead(self._load_block(first, 0))
 
     def _take_keys(self, chunk: Chunk, following: Chunk, turn: Value, handoff: Handoff) -> Pairs:
         spec, place = self._spec, self._place
-        pairs = KdaPairs(spec, place) if self._is_kda else GdnPairs(spec, place, chunk.head.args.signature.l2norm)
+        pairs = (KdaPairs if self._is_kda else GdnPairs)(spec, place)
         with loop(0, spec.blocks) as block:
             ahead = replace(chunk, start=select(block + 1 >= spec.blocks, following.start, chunk.start))
             loaded = self._block.replace(self._load_block(ahead, (block + 1) % spec.blocks))
@@ -117,22 +117,22 @@ class Converter(_Preparer):
                 decays = [gate.decay_of(chunk.head, x, *loaded[3 * place.rows :]) for x in a]
                 decays = [select(chunk.has(place.row + i), decay, 1.0) for i, decay in enumerate(decays)]
                 runs = pairs.add([x.to(F32) for x in q], [x.to(F32) for x in k], decays)
-                handoff.decay.starting_at(self._first_channel(block)).store(runs.decays[0], mask=place.row.equals(0))
+                handoff.decay.starting_at(self._first_key(block)).store(runs.decays[0], mask=place.row.equals(0))
                 staged = {"q": runs.q, "k": runs.k, "w": runs.w}
             for name, rows in staged.items():
-                bands = spec.pieces_of(name)
+                bands = spec.bands_of(name)
                 for i, row in enumerate(rows):
-                    for band, piece in zip(bands, split(row.to(F32), len(bands)), strict=True):
-                        handoff.keys.run(band, place.row + i, block, place.column // COLUMNS).store(piece)
+                    for band, limb in zip(bands, split(row.to(F32), len(bands)), strict=True):
+                        handoff.keys.run(band, place.row + i, block, place.column // COLUMNS).store(limb)
         return pairs.finish()
 
     def _load_block(self, chunk: Chunk, block: Index) -> list[Value]:
         """A lane's rows of q and of k; for KDA, then those of `a`, and the gate's parameters."""
-        place, start, size = self._place, self._first_channel(block), self._spec.request.key_dim
+        place, start, size = self._place, self._first_key(block), self._spec.request.key_dim
         mask: Mask = size % BLOCK == 0 or start < size
         parts = (chunk[place.row + i][name] for name in ("qka" if self._is_kda else "qk") for i in range(place.rows))
         loaded = [part.starting_at(start).load(RUN, mask=mask) for part in parts]
         return loaded + gate.load_parameters(chunk.head, start, RUN, mask) if self._is_kda else loaded
 
-    def _first_channel(self, block: Index) -> Value:
+    def _first_key(self, block: Index) -> Value:
         return self._place.column * 2 + block * BLOCK

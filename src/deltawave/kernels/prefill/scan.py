@@ -23,12 +23,12 @@ Source: TypeAlias = Callable[[Value, Value, int, Mask], Value]
 class Scan:
     """Rows of the state never mix, so waves need nothing from each other. R, U and O have a token for each column."""
 
-    def __init__(self, spec: ChunkSpec, first_row: Value, wave: Value, initial: Source, out: Tensor | None) -> None:
+    def __init__(self, spec: ChunkSpec, first_channel: Value, wave: Value, initial: Source, out: Tensor | None) -> None:
         place, strips = Place.here(), spec.tile.row_tiles
         self._spec, self._place = spec, place
         self._height = place.rows * strips  # A lane's rows are adjacent, across its strips.
         self._local_row = (wave * SIDE + place.row) * strips
-        self._row, size = first_row + self._local_row, spec.rows
+        self._row, size = first_channel + self._local_row, spec.rows
         self._inside = spec.span * spec.tile.parts == size or self._row < size
         self._numbers = range(2 * spec.blocks)
         self._out = None if out is None else out.transposed.starting_at(self._row).transposed
@@ -45,8 +45,8 @@ class Scan:
         """Three products in a chain. All else goes on beside one of them, between its start and its `result`."""
         spec, place = self._spec, self._place
         state = [[cell.get() for cell in strip] for strip in self._strips]
-        keys = spec.pieces_of("k") if "q_low" in spec.bands else [0]  # Each has q's band below it.
-        terms = [term for n in self._numbers for term in _terms([x[n] for x in state], spec.pieces, keys, n)]
+        keys = spec.bands_of("k") if "q_low" in spec.bands else [0]  # Each has q's band below it.
+        terms = [term for n in self._numbers for term in _terms([x[n] for x in state], spec.limbs, keys, n)]
         with_keys = Product(handoff.keys, terms, 2)
         values, head_decay = self._values(handoff), handoff.decay.load()
         q_scale, k_scale = (
@@ -54,7 +54,7 @@ class Scan:
         )
         with_k, with_q = zip(*with_keys.result(), strict=True)
 
-        high, *low = left_operands([fma(-k_scale, x, v) for x, v in zip(with_k, values, strict=True)], spec.pieces)
+        high, *low = left_operands([fma(-k_scale, x, v) for x, v in zip(with_k, values, strict=True)], spec.limbs)
         solved = Product(handoff.solved, [Term(high, 0, 0), Term(high, 0, 1), *(Term(x, 0, 0) for x in low)], 2)
         for number in self._numbers:
             decay = head_decay if spec.request.kind == "gdn" else self._channel_decays(handoff, number)
@@ -62,7 +62,7 @@ class Scan:
                 strip[number] *= decay
         updates, within = zip(*solved.result(), strict=True)
 
-        terms = _terms(updates, 2, spec.pieces_of("w" if "w" in spec.bands else "k"))
+        terms = _terms(updates, 2, spec.bands_of("w" if "w" in spec.bands else "k"))
         advanced = Product(handoff.keys, terms, len(self._numbers), state, transposed=True)
         if self._out is not None:
             outputs = concat(fma(x, q_scale, y) for x, y in zip(with_q, within, strict=True))
@@ -104,7 +104,7 @@ class Scan:
         return self._place.in_every_row(self._gather(number, lambda at, n, _: handoff.decay.starting_at(at).load(n)))
 
 
-def _terms(tiles: Sequence[Value], pieces: int, bands: Sequence[int], number: int = 0) -> list[Term]:
+def _terms(tiles: Sequence[Value], limbs: int, bands: Sequence[int], number: int = 0) -> list[Term]:
     """Each strip's tile, split, with the bands of a split y. The product of the low parts is left out."""
-    high, *low = left_operands(tiles, pieces)
-    return [*(Term(high, band, number) for band in bands), *(Term(piece, bands[0], number) for piece in low)]
+    high, *low = left_operands(tiles, limbs)
+    return [*(Term(high, band, number) for band in bands), *(Term(limb, bands[0], number) for limb in low)]

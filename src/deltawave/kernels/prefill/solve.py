@@ -21,13 +21,15 @@ from deltawave.kernels.recurrence import Step
 
 _LEAST_SQUARED_LENGTH = 2.0**-20
 """A shorter q or k has too few digits in f16."""
+_MAX_CANCELLATION = 3.0
+"""How much smaller q . k may be than for random directions. The output shrinks with it, but S's rounding does not."""
 
 
 def spread(spec: ChunkSpec, place: Place, wave: Value, pairs: Pairs) -> Tensor:
     """Lay the tiles out in shared memory, where a lane can take a whole row."""
     matrices = Tensor.shared("matrices", F32, spec.tile.preparers, len(pairs), SIDE, PADDED)[wave]
     for number, tile in enumerate(pairs):
-        for i, row in enumerate([] if tile is None else tile.split(COLUMNS)):
+        for i, row in enumerate(tile.split(COLUMNS)):
             matrices[number, place.row + i].starting_at(place.column).store(row)
     wave_barrier()
     return matrices
@@ -36,11 +38,14 @@ def spread(spec: ChunkSpec, place: Place, wave: Value, pairs: Pairs) -> Tensor:
 def solve(
     spec: ChunkSpec, place: Place, wave: Value, chunk: Chunk, gates: list[Value], matrices: Tensor, handoff: Handoff
 ) -> Value:
-    """`gates` has `b` of this lane's token, then what a GDN decay takes. Returns whether it needs split operands."""
+    """`gates` has `b` of this lane's token, then what a GDN decay takes.
+
+    The result is the token's margin. Single operands serve a head whose margins sum to zero or more.
+    """
     writes, decays = (Tensor.shared(name, F32, spec.tile.preparers, CHUNK)[wave] for name in ("writes", "decays"))
     token, team, is_gdn = place.lane % CHUNK, place.lane // CHUNK, spec.request.kind == "gdn"
     takes_p, takes_l = team.equals(0), team.equals(1)
-    row, kk, qq = matrices[team % 2, token].load(SIDE), *(matrices[n, token, token].load() for n in (1, 2))
+    row, (qk, kk, qq) = matrices[team % 2, token].load(SIDE), (matrices[n, token, token].load() for n in range(3))
     step = Step.of(chunk[token], qq, kk, constant(0.0, F32), gates[0])
     write = select(chunk.has(token), step.write_scale, 0.0)
     writes[token].store(write, mask=takes_p)
@@ -66,17 +71,19 @@ def solve(
     for i in range(SIDE - 1, 0, -1):
         l_row = matrices[1, i].load(math.ceil(i / COLUMNS) * COLUMNS)
         x[:i] = [fma(-x[i], l_row[j], x[j]) for j in range(i)]
-    pieces = split(concat(x[j] for j in sorted(range(SIDE), key=place.position)), 2)
-    for run, value in enumerate(concat(pieces).split(RUN)):
+    limbs = split(concat(x[j] for j in sorted(range(SIDE), key=place.position)), 2)
+    for run, value in enumerate(concat(limbs).split(RUN)):
         handoff.solved.run(1 - team % 2, token, 0, run).store(value, mask=team < 2)
 
     strength = write * step.key_scale * kk
-    needs_split = (strength < 0.0) | (strength > MAX_STRENGTH)
+    is_unfit = (strength < 0.0) | (strength > MAX_STRENGTH)
     if not is_gdn:
         overflowed = ~(abs(functools.reduce(Value.__add__, x)) < math.inf)
         short = [(length > 0.0) & (length < _LEAST_SQUARED_LENGTH) for length in (qq, kk)]
-        needs_split = needs_split | overflowed | short[0] | short[1]
-    return needs_split
+        is_unfit = is_unfit | overflowed | short[0] | short[1]
+    scales = step.output_scale * step.key_scale
+    alignment = (qk * qk * (spec.request.key_dim * _MAX_CANCELLATION**2) - qq * kk) * scales * scales
+    return select(chunk.has(token), select(is_unfit, -math.inf, alignment), 0.0)
 
 
 def _decay_products(unit: Value, decays: Value) -> tuple[Value, Value]:

@@ -16,7 +16,7 @@ from deltawave.kernels.spec import outside_axes
 
 CHUNK = SIDE
 MAX_STRENGTH = 1.25
-"""Up to this beta |k|^2, single bf16 operands keep the error under 5e-3 on any keys. At 2 they lose all digits."""
+"""Up to this beta |k|^2, the recurrence does not amplify the rounding of single bf16 operands. Near 2 it does."""
 PADDED = SIDE + 4
 """The length of a scratch matrix's rows, at which the lanes' rows fall into different banks."""
 
@@ -60,8 +60,8 @@ class ChunkSpec:
     precision: Precision = "single"
     inputs: tuple[DType, DType, DType] = (BF16, BF16, BF16)
     """The types in which q, k and v reach this kernel."""
-    lows: tuple[str, ...] = ()
-    """Which of k and q arrive with a second bf16 tensor, `q_low` or `k_low`, of what their rounding left out."""
+    has_lows: bool = False
+    """Whether q and k each arrive with a second bf16 tensor, `q_low` and `k_low`, of what their rounding left out."""
     job: Literal["row", "piece", "summary"] = "row"
 
     @property
@@ -98,7 +98,7 @@ class ChunkSpec:
         return math.ceil(self.request.key_dim / BLOCK)
 
     @property
-    def pieces(self) -> int:
+    def limbs(self) -> int:
         """Into how many bf16 numbers the scan's operands are split."""
         return 1 if self.precision == "single" else 2
 
@@ -111,7 +111,7 @@ class ChunkSpec:
     def bands(self) -> tuple[str, ...]:
         """Of the keys' panel. `w` is k decayed to the chunk's end; under GDN's one decay, k stands in for it."""
         if self.copies_keys:
-            return "k", "q", *(f"{name}_low" for name in self.lows[: self.pieces])
+            return "k", "q", *("k_low", "q_low")[: self.limbs * self.has_lows]
         low = ("k_low", "q_low") if self.precision == "split" else ("k_low",) * (self.request.kind == "gdn")
         return "k", "q", *low, *("w", "w_low") * (self.request.kind == "kda")
 
@@ -120,7 +120,7 @@ class ChunkSpec:
         """For how many turns there is room for keys. Copies run a turn ahead of all else."""
         return 3 if self.copies_keys else 2
 
-    def pieces_of(self, name: str) -> list[int]:
+    def bands_of(self, name: str) -> list[int]:
         """The numbers of a matrix's bands: the high one, and the low one if it has one."""
         return [self.bands.index(band) for band in (name, f"{name}_low") if band in self.bands]
 
@@ -148,7 +148,7 @@ class ChunkSpec:
         if (tile.parts - 1) * self.span >= self.request.value_dim:
             return f"with BPV {tile.parts}, a workgroup would have none of the {self.request.value_dim} rows"
         state = tile.row_tiles * SIDE * self.blocks * BLOCK // target.wave_size
-        operands = state // 2 * self.pieces * tile.wgmma  # It takes the whole rounded state at once.
+        operands = state // 2 * self.limbs * tile.wgmma  # It takes the whole rounded state at once.
         needed = max(state + operands + _REGISTERS_BESIDE_STATE, _PREPARER_REGISTERS[self.request.kind])
         resident = 4 * target.wave_size * math.ceil(self.threads / (4 * target.wave_size))  # Over four SIMD units.
         available = min(target.lane_registers, target.workgroup_registers // resident)
