@@ -21,8 +21,9 @@ from deltawave.kernels.recurrence import Step
 
 _LEAST_SQUARED_LENGTH = 2.0**-20
 """A shorter q or k has too few digits in f16."""
-_MAX_CANCELLATION = 3.0
-"""How much smaller q . k may be than for random directions. The output shrinks with it, but S's rounding does not."""
+_MAX_CANCELLATION = {"gdn": 3.0, "kda": 2.0}
+"""How much smaller q . k may be than for random directions. The output shrinks with it, but S's rounding does not.
+KDA also rounds its decayed q."""
 
 
 def spread(spec: ChunkSpec, place: Place, wave: Value, pairs: Pairs) -> Tensor:
@@ -81,8 +82,8 @@ def solve(
         overflowed = ~(abs(functools.reduce(Value.__add__, x)) < math.inf)
         short = [(length > 0.0) & (length < _LEAST_SQUARED_LENGTH) for length in (qq, kk)]
         is_unfit = is_unfit | overflowed | short[0] | short[1]
-    scales = step.output_scale * step.key_scale
-    alignment = (qk * qk * (spec.request.key_dim * _MAX_CANCELLATION**2) - qq * kk) * scales * scales
+    scales, slack = step.output_scale * step.key_scale, _MAX_CANCELLATION[spec.request.kind]
+    alignment = (qk * qk * (spec.request.key_dim * slack**2) - qq * kk) * scales * scales
     return select(chunk.has(token), select(is_unfit, -math.inf, alignment), 0.0)
 
 
