@@ -31,8 +31,8 @@ from deltawave.kernels.arguments import Arguments, LayerArguments
 from deltawave.kernels.request import LayerSignature, Request
 from deltawave.kernels.rows import Row, first_stretch, locate_row, locate_stretch
 
-_ROWS = 4
-"""Of the state, in a workgroup of the chain."""
+_ROWS = 8
+"""Of the state, in a workgroup of the chain. Each reads the whole of every A, so fewer would wait for the L2 cache."""
 
 
 class PieceOfRow(NamedTuple):

@@ -30,7 +30,7 @@ from deltawave.tuning.workers import Crash, Workers
 from deltawave.tuning.workload import WrongResult
 
 _FINALISTS = 3
-_MAX_PARTS: Mapping[Size, int] = {"long": 2, "few": 4, "many": 2}
+_MAX_PARTS = 2  # More could win on the one shape that is timed, but would overfill the GPU on others of its size.
 _METHOD = (
     "bf16 inputs, normalised, with ready gates and an f32 state; each likely tile checked, then timed by graph replay "
     "(median of {rounds}); the leaders timed again, interleaved (median of {final_rounds}); the fastest at each size"
@@ -54,7 +54,7 @@ def prompts_for(kind: Kind, dims: tuple[int, int], processors: int) -> dict[Size
 def candidates(prompts: Prompts, target: Target, size: Size) -> list[str]:
     """For each shape of the scan, the two most preparers that fit."""
     legal = legal_tiles(Route.of(prompts.shape.request, (BF16, BF16, BF16), None), target)
-    likely = [tile for tile in legal if tile.parts <= _MAX_PARTS[size] and tile.pieces == (size == "long")]
+    likely = [tile for tile in legal if tile.parts <= _MAX_PARTS and tile.pieces == (size == "long")]
     likely = sorted(likely or [tile for tile in legal if not tile.pieces], key=lambda tile: (tile[1:], -tile.preparers))
     alike = itertools.groupby(likely, key=lambda tile: tile[1:])
     return [format_chunk_id(tile) for _, tiles in alike for tile in itertools.islice(tiles, 2)]
