@@ -13,7 +13,6 @@ from typing import NamedTuple
 
 from deltawave.compiler.control import (
     Cell,
-    await_predecessor,
     barrier,
     group_id,
     loop,
@@ -64,8 +63,8 @@ def chain_kernel(signature: LayerSignature, target: Target) -> Kernel:
     groups, batch = chain_groups_per_row(signature.request), math.gcd(size, 64)
     with Trace(target) as trace:
         args, piece_tokens = LayerArguments(signature), scalar_argument("piece_tokens", I32)
+        # It does not start early, or all its workgroups would crowd onto the few processors that are free by then.
         release_successor()
-        await_predecessor()
         position, head, first_row = (
             group_id() // groups,
             group_id() % groups // (rows // _ROWS),
