@@ -14,7 +14,7 @@ from deltawave.compiler.amdgpu import AmdgpuLowering
 from deltawave.compiler.cpu import CpuLowering
 from deltawave.compiler.ir import Kernel
 from deltawave.compiler.lowering import Lowering
-from deltawave.compiler.nvptx import NvptxLowering
+from deltawave.compiler.nvptx.lowering import NvptxLowering
 from deltawave.compiler.targets import Target, cpu_target
 
 LLVM_VERSION: tuple[int, ...] = llvm.llvm_version_info

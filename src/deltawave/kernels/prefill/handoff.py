@@ -1,4 +1,4 @@
-"""A prepared chunk in shared memory. There are two for each wave that prepares: one to fill, and one to be scanned."""
+"""A prepared chunk in shared memory. Each wave that prepares has one to fill while another is scanned."""
 
 from __future__ import annotations
 

@@ -62,10 +62,8 @@ def norm_kernel(signature: LayerSignature, target: Target) -> Kernel:
         with _stretch(args, group_id() // heads) as (row, first):
             results = []
             for position in (thread_id() // team + done for done in range(0, STRETCH, _THREADS // team)):
-                head, exists = (
-                    Head.at(args, row.number, group_id() % heads, first + position),
-                    position < row.stop_token - first,
-                )
+                head = Head.at(args, row.number, group_id() % heads, first + position)
+                exists = position < row.stop_token - first
                 starts = [thread_id() % team * _NORM_RUN + done for done in range(0, size, team * _NORM_RUN)]
                 runs = [(start, exists & (start < size)) for start in starts]
                 outputs = [head["raw"].starting_at(start).load(_NORM_RUN, mask=mask).to(F32) for start, mask in runs]
@@ -73,7 +71,7 @@ def norm_kernel(signature: LayerSignature, target: Target) -> Kernel:
                 for (start, mask), o in zip(runs, outputs, strict=True):
                     normed = o * norm.inverse_rms(squares, size) * norm.gain(head, start, _NORM_RUN, mask)
                     results.append((head["out"].starting_at(start), row.result(normed), mask))
-            for out, value, mask in results:
+            for out, value, mask in results:  # Last, since no load would be hoisted past one.
                 out.store(value, mask=mask)
     return trace.finish("prefill_norm", threads=_THREADS)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -33,7 +34,7 @@ class _Ahead:
         return earlier
 
 
-class _Preparer:
+class _Preparer(ABC):
     def __init__(self, spec: ChunkSpec, wave: Value, first_channel: Value, first: Chunk) -> None:
         self._spec, self._place, self._wave, self._first_channel = spec, Place.here(), wave, first_channel
         self._is_kda = spec.request.kind == "kda"
@@ -55,8 +56,9 @@ class _Preparer:
         await_copies()
         return margin
 
+    @abstractmethod
     def _take_keys(self, chunk: Chunk, following: Chunk, turn: Value, handoff: Handoff) -> Pairs:
-        raise NotImplementedError
+        """See that the handoff has them, and start on those of the wave's next chunk."""
 
     def _load_gates(self, chunk: Chunk) -> list[Value]:
         return [chunk[self._place.lane % CHUNK][name].load() for name in ("b" if self._is_kda else "ba")]

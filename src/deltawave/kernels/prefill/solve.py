@@ -68,6 +68,7 @@ def solve(
     matrices[1, token].store(row, mask=takes_l)
     wave_barrier()
 
+    # x (I + L) = p, from the last column to the first. Every lane reads the same row of L.
     x = list(select(takes_p, row, unit * (write * to_end)))
     for i in range(SIDE - 1, 0, -1):
         l_row = matrices[1, i].load(math.ceil(i / COLUMNS) * COLUMNS)
@@ -76,15 +77,21 @@ def solve(
     for run, value in enumerate(concat(limbs).split(RUN)):
         handoff.solved.run(1 - team % 2, token, 0, run).store(value, mask=team < 2)
 
+    return select(chunk.has(token), _margin(spec, step, write, Pairs(qk, kk, qq), x), 0.0)
+
+
+def _margin(spec: ChunkSpec, step: Step, write: Value, own: Pairs, solved: list[Value]) -> Value:
+    """Negative if the token's q . k is small, and infinitely so if single operands cannot take the token at all."""
+    qk, kk, qq = own
     strength = write * step.key_scale * kk
     is_unfit = (strength < 0.0) | (strength > MAX_STRENGTH)
-    if not is_gdn:
-        overflowed = ~(abs(functools.reduce(Value.__add__, x)) < math.inf)
+    if spec.request.kind == "kda":
+        overflowed = ~(abs(functools.reduce(Value.__add__, solved)) < math.inf)
         short = [(length > 0.0) & (length < _LEAST_SQUARED_LENGTH) for length in (qq, kk)]
         is_unfit = is_unfit | overflowed | short[0] | short[1]
     scales, slack = step.output_scale * step.key_scale, _MAX_CANCELLATION[spec.request.kind]
     alignment = (qk * qk * (spec.request.key_dim * slack**2) - qq * kk) * scales * scales
-    return select(chunk.has(token), select(is_unfit, -math.inf, alignment), 0.0)
+    return select(is_unfit, -math.inf, alignment)
 
 
 def _decay_products(unit: Value, decays: Value) -> tuple[Value, Value]:

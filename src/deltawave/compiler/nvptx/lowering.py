@@ -1,4 +1,4 @@
-"""NVIDIA: lowering to PTX, which the driver compiles for the chip at hand."""
+"""The entry point, conversions, synchronisation and memory accesses."""
 
 from __future__ import annotations
 
@@ -14,20 +14,19 @@ from deltawave.compiler.lowering import (
     VOID,
     LLType,
     LLValue,
-    Lowering,
     is_always,
     llvm_type,
     vector_of,
     width_of,
 )
+from deltawave.compiler.nvptx.assembly import register_list
+from deltawave.compiler.nvptx.matrix import MatrixInstructions
 
 _GLOBAL, _SHARED = 1, 3
-_SWIZZLE_64B = 2
 _CACHE_OPERATORS = {"default": "", "streaming": ".cs", "uncached": ".cg"}
-_CONSTRAINTS = {"i1": "b", "i16": "h", "i32": "r", "float": "f"}
 
 
-class NvptxLowering(Lowering):
+class NvptxLowering(MatrixInstructions):
     def define_entry(self) -> None:
         kernel = self.kernel
         parameters = [ll.PointerType(addrspace=_GLOBAL)] * len(kernel.buffers)
@@ -111,68 +110,13 @@ class NvptxLowering(Lowering):
         self.call("llvm.nvvm.barrier0", VOID)
 
     def lower_handover(self, op: Op) -> None:
-        if (
-            op.attr and self.kernel.target.matrix == "wgmma"
-        ):  # wgmma reads shared memory by another path than the one that wrote it.
+        if op.attr and self.kernel.target.matrix == "wgmma":  # It reads by another path than the one that wrote.
             self._effect("fence.proxy.async.shared::cta;", VOID)
         # `bar.sync` would promise that all threads are at this very instruction.
         self._effect("barrier.sync 0;", VOID).attributes.add("convergent")
 
     def lower_wave_barrier(self, op: Op) -> None:
         self._effect("bar.warp.sync -1;", VOID).attributes.add("convergent")
-
-    def lower_mma(self, op: Op, a: LLValue, b: LLValue, c: LLValue) -> LLValue:
-        words = self._pairs(a) + self._pairs(b)
-        kind = op.args[0].dtype.value
-        registers = ", ".join(_register_list(*span) for span in ((0, 4), (4, 4), (8, 2), (10, 4)))
-        text = f"mma.sync.aligned.m16n8k16.row.col.f32.{kind}.{kind}.f32 {registers};"
-        return self._together(text, FLOAT, 4, *words, *self._elements(c), touches_memory=False)
-
-    def lower_ldmatrix(self, op: Op, offset: LLValue, mask: LLValue) -> LLValue:
-        order = "" if op.code == "ldmatrix" else ".trans"
-        text = f"ldmatrix.sync.aligned.m8n8.x4{order}.shared.b16 {_register_list(0, 4)}, [$4];"
-        address = self.builder.ptrtoint(self.address(op.attr, offset), INT32)
-        return self.builder.bitcast(self._together(text, INT32, 4, address), llvm_type(op.dtype, op.width))
-
-    lower_ldmatrix_trans = lower_ldmatrix
-
-    def lower_wgmma(self, op: Op, offset: LLValue, *operands: LLValue) -> LLValue:
-        """One piece of assembly, so that nothing can come between the fence and the instructions that it covers."""
-        builder, batch, steps = self.builder, op.attr, len(op.attr.displacements)
-        totals = [element for vector in operands[steps:] for element in self._elements(vector)]
-        # A descriptor counts in 16 bytes: the address and the leading offset, and above them the stride and swizzle.
-        address = builder.ptrtoint(self.address(Access(batch.buffer, 0, 1), offset), INT32)
-        low = builder.and_(builder.lshr(address, INT32(4)), INT32(0x3FFF))
-        leading, high = batch.block_stride // 8 if batch.transposed else 1, 512 // 16 | _SWIZZLE_64B << 30
-        first = op.width + len(totals)
-        lines = ["{ .reg .b32 low; .reg .b64 descriptor; wgmma.fence.sync.aligned;"]
-        for step, displacement in enumerate(batch.displacements):
-            lines += [
-                f"add.s32 low, ${first}, {displacement // 8 + (leading << 16)}; mov.b64 descriptor, {{low, {high}}};",
-                f"wgmma.mma_async.sync.aligned.m64n{2 * op.width}k16.f32.bf16.bf16 {_register_list(0, op.width)},",
-                f"{_register_list(first + 1 + 4 * step, 4)}, descriptor, {int(bool(totals or step))}, 1, 1,",
-                f"{int(batch.transposed)};",
-            ]
-        text = " ".join([*lines, "wgmma.commit_group.sync.aligned; }"])
-        words = [word for a in operands[:steps] for word in self._pairs(a)]
-        return self._together(text, FLOAT, op.width, *totals, low, *words, tied=len(totals))
-
-    def lower_await_wgmma(self, op: Op, totals: LLValue) -> LLValue:
-        text = "wgmma.wait_group.sync.aligned 0;"
-        return self._together(text, FLOAT, op.width, *self._elements(totals), tied=op.width)
-
-    def _together(
-        self, text: str, element: LLType, count: int, *args: LLValue, touches_memory: bool = True, tied: int = 0
-    ) -> LLValue:
-        """An instruction that a whole wave executes at once, with a vector for its result."""
-        result = self._asm(
-            text, ll.LiteralStructType([element] * count), *args, touches_memory=touches_memory, tied=tied
-        )
-        result.attributes.add("convergent")
-        return self.concat([self.builder.extract_value(result, i) for i in range(count)])
-
-    def _pairs(self, halves: LLValue) -> list[LLValue]:
-        return self._elements(self.builder.bitcast(halves, vector_of(INT32, width_of(halves) // 2)))
 
     def lower_cluster_barrier(self, op: Op) -> None:
         # The workgroup's barrier settles its loads. A releasing arrival would add a fence across the whole chip.
@@ -196,7 +140,7 @@ class NvptxLowering(Lowering):
         if op.attr.buffer.space == "shared" or op.dtype is BOOL:
             return super().lower_load(op, offset, mask)
         word, count, suffix = _words(op.attr)
-        text = f"ld.global{suffix} {_register_list(0, count)}, [${count}];"
+        text = f"ld.global{suffix} {register_list(0, count)}, [${count}];"
         operands = [self.address(op.attr, offset)]
         if not is_always(op.args[1]):
             zeros = "".join(f"mov.b{word.width} ${i}, 0; " for i in range(count))
@@ -212,7 +156,7 @@ class NvptxLowering(Lowering):
             return
         word, count, suffix = _words(op.attr)
         words = self._elements(self.builder.bitcast(value, vector_of(word, count)))
-        self._guarded(op, f"st.global{suffix} [$0], {_register_list(1, count)};", offset, mask, words)
+        self._guarded(op, f"st.global{suffix} [$0], {register_list(1, count)};", offset, mask, words)
 
     def lower_copy(self, op: Op, source: LLValue, destination: LLValue, mask: LLValue) -> None:
         shared = self.builder.ptrtoint(self.address(op.attr[1], destination), INT32)
@@ -243,32 +187,8 @@ class NvptxLowering(Lowering):
             text, operands = f"@${len(operands)} {text}", [*operands, mask]
         self._effect(text, VOID, *operands)
 
-    def _effect(self, text: str, result: LLType, *args: LLValue) -> LLValue:
-        return self._asm(text, result, *args, touches_memory=True)
-
-    def _asm(self, text: str, result: LLType, *args: LLValue, touches_memory: bool = False, tied: int = 0) -> LLValue:
-        """The first `tied` arguments share their registers with the results."""
-        results = [] if result == VOID else getattr(result, "elements", [result])
-        constraints = [f"={_CONSTRAINTS[str(kind)]}" for kind in results]
-        constraints += map(str, range(tied))
-        constraints += ["l" if isinstance(x.type, ll.PointerType) else _CONSTRAINTS[str(x.type)] for x in args[tied:]]
-        constraints += ["~{memory}"] if touches_memory else []
-        signature = ll.FunctionType(result, [arg.type for arg in args])
-        call = self.builder.asm(signature, text, ",".join(constraints), args, side_effect=touches_memory)
-        if not touches_memory:
-            call.attributes.add("readnone")
-        return call
-
-    def _elements(self, vector: LLValue) -> list[LLValue]:
-        return [self.take(vector, [position]) for position in range(width_of(vector))]
-
 
 def _words(access: Access) -> tuple[LLType, int, str]:
     """The register type, the number of registers and the instruction's suffix for a global access."""
     word, count = (INT16, 1) if access.size == 2 else (INT32, access.size // 4)
     return word, count, f"{_CACHE_OPERATORS[access.hint]}{f'.v{count}' if count > 1 else ''}.b{word.width}"
-
-
-def _register_list(first: int, count: int) -> str:
-    registers = ", ".join(f"${first + i}" for i in range(count))
-    return registers if count == 1 else f"{{{registers}}}"
