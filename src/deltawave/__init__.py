@@ -12,15 +12,17 @@ if TYPE_CHECKING:
     from deltawave.dispatch.ids import PinRefused
     from deltawave.ops.conv_step import conv_step
     from deltawave.ops.decode import decode
+    from deltawave.ops.journal import Journal
     from deltawave.ops.parts import Conv, Gate, Norm, Snapshots
     from deltawave.ops.prefill import prefill
 
 __version__ = "0.1.0"
-__all__ = ["Conv", "Gate", "Norm", "PinRefused", "Snapshots", "conv_step", "decode", "prefill", "reference"]
+__all__ = ["Conv", "Gate", "Journal", "Norm", "PinRefused", "Snapshots", "conv_step", "decode", "prefill", "reference"]
 
 _HOMES = {
     "Conv": "ops.parts",
     "Gate": "ops.parts",
+    "Journal": "ops.journal",
     "Norm": "ops.parts",
     "PinRefused": "dispatch.ids",
     "Snapshots": "ops.parts",

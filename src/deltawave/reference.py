@@ -34,13 +34,14 @@ def prefill(
     has_initial_state: Tensor | None = None,
     scale: float | None = None,
     l2norm: bool = True,
+    journal: object = None,
     out: Tensor | None = None,
     config: str | None = None,
     validate: bool = False,
 ) -> Tensor:
     """`deltawave.prefill`, with the result in float64 unless `out` is given.
 
-    The pools are updated in place and may be float64 too. `config` and `validate` have no effect.
+    The pools are updated in place and may be float64 too. `journal`, `config` and `validate` have no effect.
     """
     leading, (key_heads, key_dim), (_, heads, value_dim, _) = q.shape[:-2], q.shape[-2:], state.shape
     count, is_kda = leading.numel(), a.shape[len(leading) :].numel() != heads

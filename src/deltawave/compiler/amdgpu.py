@@ -183,6 +183,12 @@ class AmdgpuLowering(Lowering):
     def lower_schedule_fence(self, op: Op) -> None:
         self.intrinsic("sched.barrier", VOID, INT32(0))
 
+    def lower_arrive(self, op: Op, offset: LLValue, mask: LLValue, last: LLValue) -> LLValue:
+        builder, address, earlier = self.builder, self.address(op.attr, offset), self.lower_cell(op, INT32(0))
+        with builder.if_then(mask):
+            builder.store(builder.atomic_rmw("uinc_wrap", address, last, 'syncscope("agent") monotonic'), earlier)
+        return self.lower_get(op, earlier)
+
     def lower_prefetch(self, op: Op, offset: LLValue, mask: LLValue) -> None:
         """CDNA has no such instruction."""
 

@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
+from deltawave.compiler.control import thread_id
+from deltawave.compiler.ir import I32
 from deltawave.compiler.targets import Target
 from deltawave.compiler.trace import current
-from deltawave.compiler.values import Value, emit
+from deltawave.compiler.values import Index, Mask, Value, constant, emit, select
 
 _ROW_MIRROR, _ROW_HALF_MIRROR = 0x140, 0x141
 
@@ -72,6 +74,24 @@ def lane_sum(x: Value, distances: Iterable[int], *, mirrors: bool = False) -> Va
         exchange = _choose_exchange(current().target, distance, mirrors and joined == distance - 1)
         x, joined = x + emit("exchange", [x], x.dtype, x.width, exchange), joined | distance
     return x
+
+
+def scatter_sums(x: Value, distances: Iterable[int]) -> tuple[Value, Index, Mask]:
+    """`lane_sum`, with each element left in one lane, for about one exchange an element in all.
+
+    It returns this lane's elements, the position of the first of them in `x`, and whether the lane has any.
+    """
+    first: Index = 0
+    holds: Mask = True
+    for distance in distances:
+        is_lower, half = (thread_id() & distance).equals(0), x.width // 2
+        if x.width % 2:
+            x, holds = x + swap(x, distance), is_lower & holds
+            continue
+        low, high = x.split(half)
+        x = select(is_lower, low, high) + swap(select(is_lower, high, low), distance)
+        first = select(is_lower, 0, constant(half, I32)) + first
+    return x, first, holds
 
 
 def swap(x: Value, distance: int) -> Value:

@@ -104,13 +104,22 @@ class Tensor:
     def copy_from(self, source: Tensor, width: int, *, mask: Mask = True) -> None:
         """`self.store(source.load(width, mask=mask))` into shared memory. It may take until `await_copies`."""
         runs = source._runs(width)
-        if current().target.family != "nvidia" or runs[0][1] * self.dtype.size != 16 or source.dtype is not self.dtype:
+        has_instruction = runs[0][1] * self.dtype.size == 16 or width * self.dtype.size == 4 == source.dtype.size
+        if current().target.family != "nvidia" or not has_instruction or source.dtype is not self.dtype:
             self.store(source.load(width, mask=mask))
             return
         for (destination, run), (view, _) in zip(self._runs(width), runs, strict=True):
             offsets = (as_value(x.offset, x.offset_type) for x in (view, destination))
             accesses = tuple(Access(x.buffer, x.displacement, run) for x in (view, destination))
             emit("copy", [*offsets, as_value(mask, BOOL)], attr=accesses)
+
+    def arrive(self, expected: int, *, mask: Mask) -> Value:
+        """Count this workgroup in, at an i32 that returns to zero with the last of `expected`. True for that one.
+
+        One thread calls it, after a barrier. What the others loaded and used before theirs, the last may overwrite.
+        """
+        operands = [as_value(self.offset, self.offset_type), as_value(mask, BOOL), constant(expected - 1, I32)]
+        return emit("arrive", operands, I32, 1, Access(self.buffer, self.displacement, 1)).equals(expected - 1)
 
     def prefetch(self, count: int = 1, *, mask: Mask = True) -> None:
         """Ask for `count` adjacent elements to be brought near. It may do nothing."""

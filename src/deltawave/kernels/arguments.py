@@ -20,6 +20,7 @@ class Arguments:
     dt_bias        Hv, DK|1                   read_indices, write_indices, cu_seqlens, has_initial_state
 
     `snapshot_indices` and `snapshot_positions` are `row, n`; `snapshot_state` and `snapshot_taps` are pools.
+    `journal.records` lists a journal's.
     """
 
     def __init__(self, signature: Signature) -> None:

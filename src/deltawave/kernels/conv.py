@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from deltawave.compiler.control import Cell, when
@@ -78,13 +78,18 @@ class History:
 
     def before(self, token: Value) -> list[Value]:
         """The taps as they stand when `token` arrives."""
-        seen, count, window = token - self._first, len(self._taps), []
-        for back in range(count, 0, -1):
-            x = self.at(token - back, seen >= back)
-            for fewer in range(back):
-                x = select(seen.equals(fewer), self._taps[count - back + fewer], x)
-            window.append(x)
-        return window
+        return slide(self._taps, token - self._first, lambda back, mask: self.at(token - back, mask))
+
+
+def slide(taps: Sequence[Value], seen: Value, earlier: Callable[[int, Value], Value]) -> list[Value]:
+    """The taps after `seen` more inputs. `earlier(1, mask)` loads the last of those, and so on backwards."""
+    window = []
+    for back in range(len(taps), 0, -1):
+        x = earlier(back, seen >= back)
+        for fewer in range(back):
+            x = select(seen.equals(fewer), taps[len(taps) - back + fewer], x)
+        window.append(x)
+    return window
 
 
 def first_channel(head: Head, name: str) -> Index:

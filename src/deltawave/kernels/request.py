@@ -18,6 +18,11 @@ Operands: TypeAlias = tuple[tuple[str, Operand], ...]
 MAX_HEAD_SIZE = 512
 
 
+def check_head_size(name: str, size: int) -> None:
+    if size % 8 or not 0 < size <= MAX_HEAD_SIZE:
+        raise ValueError(f"{name} has head size {size}; it needs a multiple of 8, from 8 to {MAX_HEAD_SIZE}")
+
+
 @dataclass(frozen=True)
 class Request:
     """The facts of a layer that decide which configurations are legal, and which is the default."""
@@ -38,9 +43,8 @@ class Request:
             raise ValueError(
                 f"v has {self.value_heads} heads and q has {self.key_heads}; v needs a positive multiple of q's"
             )
-        for name, size in (("q", self.key_dim), ("v", self.value_dim)):
-            if size % 8 or not 0 < size <= MAX_HEAD_SIZE:
-                raise ValueError(f"{name} has head size {size}; it needs a multiple of 8, from 8 to {MAX_HEAD_SIZE}")
+        check_head_size("q", self.key_dim)
+        check_head_size("v", self.value_dim)
 
     @property
     def group(self) -> int:
@@ -67,6 +71,8 @@ class Signature:
     conv_width: int
     aliases: tuple[tuple[str, str], ...] = field(default=(), kw_only=True)
     """Names that stand for other operands, so that a kernel can work between two stages of a call."""
+    depth: int = field(default=0, kw_only=True)
+    """Of the journal, if there is one."""
 
 
 @dataclass(frozen=True)

@@ -63,13 +63,10 @@ class Checker:
             )
         if null_slot is None:
             return views, {"slots": slots, "null_slot": -1}
-        if not isinstance(null_slot, numbers.Integral) or isinstance(null_slot, bool):
-            raise TypeError(f"null_slot is {_describe(null_slot)}; it needs to be an int or None")
+        null_slot = integer("null_slot", null_slot, " or None")
         if read is None:
             raise ValueError(f"null_slot is {null_slot} but read_indices is None; it marks idle rows among those")
-        if int(null_slot).bit_length() > 63:
-            raise ValueError(f"null_slot is {null_slot}; it needs to fit in an int64")
-        return views, {"slots": slots, "null_slot": int(null_slot)}
+        return views, {"slots": slots, "null_slot": null_slot}
 
     def conv(self, conv: Conv, slots: int | str, channels: int) -> dict[str, View]:
         weight = self.view("conv.weight", conv.weight, [channels, "W"])
@@ -109,6 +106,14 @@ def number(label: str, given: object) -> float:
     if not abs(given) <= _LARGEST:  # type: ignore[operator]
         raise ValueError(f"{label} is {given}; it needs to be finite in float32")
     return float(given)
+
+
+def integer(label: str, given: object, or_else: str = "") -> int:
+    if not isinstance(given, numbers.Integral) or isinstance(given, bool):
+        raise TypeError(f"{label} is {_describe(given)}; it needs to be an int{or_else}")
+    if int(given).bit_length() > 63:
+        raise ValueError(f"{label} is {given}; it needs to fit in an int64")
+    return int(given)
 
 
 def instance(label: str, given: object, kind: type, *, optional: bool = True) -> None:

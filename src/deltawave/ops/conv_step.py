@@ -14,6 +14,7 @@ from deltawave.ops.indices import IndexRules
 from deltawave.ops.parts import Conv
 from deltawave.ops.plan import Arrangement, Plan, new_output_view
 from deltawave.ops.plan_cache import PlanCache
+from deltawave.ops.records import refuse_pending
 from deltawave.runtime.devices import runtime_for
 
 _MAX_ELEMENTS = 1 << 30
@@ -38,6 +39,8 @@ def conv_step(
     plan, addresses = plans.find(
         tensors, null_slot, lambda: _plan(x, conv, read_indices, write_indices, null_slot, out)
     )
+    if validate:
+        refuse_pending(plan.rules, {"conv.state": conv.state}, read_indices, write_indices)
     return plan.run(addresses, out, (read_indices, write_indices, None), validate)
 
 

@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
 
-from deltawave.dispatch.select import check_cpu_pin, choose, for_batch
-from deltawave.kernels.launches import decode_launches
-from deltawave.kernels.rows import grid_rows
-from deltawave.kernels.spec import Spec
 from deltawave.ops import checks
-from deltawave.ops.layer import LayerCall
-from deltawave.ops.parts import Conv, Gate, Norm
+from deltawave.ops.decode_plan import plan_decode
+from deltawave.ops.journal import Journal
+from deltawave.ops.layer import LayerCall, join_snapshots
+from deltawave.ops.parts import Conv, Gate, Norm, Snapshots
 from deltawave.ops.plan import Plan
 from deltawave.ops.plan_cache import PlanCache
+from deltawave.ops.records import refuse_pending
 
-plans = PlanCache[Plan](written=3)
+plans = PlanCache[Plan](written=5)
 
 
 def decode(
@@ -35,13 +33,15 @@ def decode(
     write_indices: Tensor | None = None,
     null_slot: int | None = None,
     cu_seqlens: Tensor | None = None,
+    snapshots: Snapshots | None = None,
     scale: float | None = None,
     l2norm: bool = True,
+    journal: Journal | None = None,
     out: Tensor | None = None,
     config: str | None = None,
     validate: bool = False,
 ) -> Tensor:
-    """Advance each row's state by its token, in place, and return the output `[*, Hv, DV]` in the type of `v`.
+    """Advance each row's state by its tokens, in place, and return the output `[*, Hv, DV]` in the type of `v`.
 
     For each value head, with its state `S` as `[DV, DK]`, in float32:
 
@@ -56,16 +56,19 @@ def decode(
         a: `[*, Hv]` for GDN or `[*, Hv, DK]` for KDA. Without `gate` it is the log decay `g`.
         b: `[*, Hv]`. Without `gate` it is `beta`.
         state: `[slots, Hv, DV, DK]`. Pass a `[slots, Hv, DK, DV]` pool as `state.mT`.
-        gate, conv, norm: the layer's other parts, fused into the call. `conv` and `norm` need one token per row.
+        gate, conv, norm: the layer's other parts.
         read_indices: `[B]`, each row's slot; `0..B-1` by default. A negative one, or `null_slot`, marks an idle row,
             which gives zeros and touches no slot. One past the pool raises on the CPU and gives NaN on a GPU.
         write_indices: `[B]`, by default `read_indices`. A negative one, or `null_slot`, skips the store.
         cu_seqlens: `[B + 1]`, where each row's tokens start. Tokens outside it give zeros.
+        snapshots: further slots, for the state and the taps as they are part of the way through a row.
         scale: `DK ** -0.5` by default.
         l2norm: divide q and k by `sqrt(sum of squares + 1e-6)` first.
+        journal: defers the state's write, and lets tokens be taken back. It excludes `write_indices` and `snapshots`.
         out: where to put the result. It overlaps no input.
         config: a configuration's id, as `deltawave configs` lists them. `PinRefused` says why one cannot run.
-        validate: check the indices on the host, which synchronises, and refuse rows that race for a slot.
+        validate: check the indices on the host, which synchronises, and refuse rows that race for a slot, or
+            that touch one whose tokens are pending in another journal.
 
     Example:
         >>> import torch, deltawave as dw
@@ -75,8 +78,9 @@ def decode(
         torch.Size([4, 32, 128])
     """
     # The tensors are in the order of `LayerCall.arrange`.
-    tensors: list[Any] = [out, state, None, q, k, v, a, b, read_indices, write_indices, cu_seqlens]
+    tensors: list[Any] = [out, state, None, None, None, q, k, v, a, b, read_indices, write_indices, cu_seqlens]
     options: tuple[Any, ...] = null_slot, scale, l2norm, config, validate, type(gate), type(conv), type(norm)
+    indices: tuple[Any, ...] = read_indices, write_indices, cu_seqlens
     if isinstance(gate, Gate):
         tensors += gate.A_log, gate.dt_bias
         options += gate.lower_bound, gate.beta_scale
@@ -86,34 +90,26 @@ def decode(
     if isinstance(norm, Norm):
         tensors += norm.z, norm.weight
         options += norm.eps, norm.activation
-    layer = q, k, v, a, b, state, gate, conv, norm, read_indices, write_indices, null_slot, cu_seqlens, scale, l2norm
-    plan, addresses = plans.find(tensors, options, lambda: _plan(LayerCall(*layer, out), config, validate))
-    return plan.run(addresses, out, (read_indices, write_indices, cu_seqlens), validate)
+    if snapshots is not None:
+        checks.instance("snapshots", snapshots, Snapshots)
+        snapshots = join_snapshots(snapshots, tensors)
+        indices += snapshots.indices, snapshots.positions
+        options += (Snapshots,)
+    records = None
+    if journal is not None:
+        checks.instance("journal", journal, Journal)
+        records = journal._records
+        records.refuse_other_pools(state, tensors[2])
+        tensors += records.tensors.values()
+        null_slot = records.null_slot if null_slot is None else null_slot
+        options += Journal, records.null_slot
 
+    def make() -> Plan:
+        layer = q, k, v, a, b, state, gate, conv, norm, read_indices, write_indices, null_slot, cu_seqlens, scale
+        return plan_decode(LayerCall(*layer, l2norm, out, None, snapshots, records), config, validate)
 
-def _plan(layer: LayerCall, pin: str | None, validate: bool) -> Plan:
-    """Pick this call's kernel, and compile every other that a change of batch or length could need.
-
-    Those are one for dense inputs in each range of batch sizes, and one general kernel. All give the same bits.
-    """
-    checks.instance("config", pin, str)
-    checks.instance("validate", validate, bool, optional=False)
-    call, dense = layer.arrange()
-    request, target = dense.request, call.runtime.target
-    general = replace(dense, operands=call.operands(dense=False))
-    if dense.tokens == "one" and not request.fused:
-        general = replace(general, tokens="uniform")
-
-    specs: list[Spec | None] = [None]
-    chosen = None
-    if target.is_gpu:
-        choices = choose(request, target, pin)
-        specs, chosen = [choice.spec for choice in choices], for_batch(choices, call.rules.rows).spec
-    else:
-        check_cpu_pin(pin)
-    family = [*((dense, spec) for spec in specs), (general, specs[-1])]
-    if call.runtime.compiles_ahead:
-        call.runtime.load([kernel for member in family for kernel, _ in decode_launches(*member, target)])
-    is_dense = call.is_dense and (dense.tokens == "ragged" or call.rules.tokens == 1)
-    launches = decode_launches(*((dense, chosen) if is_dense else family[-1]), target)
-    return Plan(call, [(kernel, per_row * grid_rows(dense, call.rules.rows)) for kernel, per_row in launches])
+    plan, addresses = plans.find(tensors, options, make)
+    if validate:
+        pools = {"state": state, "conv.state": tensors[2]}
+        refuse_pending(plan.rules, pools, read_indices, write_indices, snapshots, own=records)
+    return plan.run(addresses, out, indices, validate)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -17,6 +17,8 @@ class IndexRules:
     tokens: int = 0
     snapshot_slots: int | None = None
     """Of the snapshots' own pool, if they have one."""
+    depth: int | None = None
+    """Of the journal, which no live row may outgrow."""
 
     def check(
         self,
@@ -31,6 +33,8 @@ class IndexRules:
         edges = None if cu_seqlens is None else cu_seqlens.tolist()
         if edges is not None:
             self._check_edges(edges)
+            if self.depth is not None:
+                self._check_lengths(edges, self.depth, self.slots_of("read_indices", read))
         if read is None and write is None and snapshots is None:
             return
         reads = list(range(self.rows)) if read is None else read.tolist()
@@ -50,6 +54,31 @@ class IndexRules:
                 is_apart = self.snapshot_slots is not None
                 _check_races(
                     {} if is_apart else readers, [*([] if is_apart else writers.items()), *stores], "snapshots"
+                )
+
+    def slots_of(self, name: str, indices: Tensor | None, *, distinct: bool = False) -> dict[int, int]:
+        """The slot of each row that is not idle."""
+        given = range(self.rows) if indices is None else indices.tolist()
+        slots = {row: slot for row, slot in enumerate(given) if self._names_a_slot(slot)}
+        for row, slot in slots.items():
+            _check_bound(f"{name}[{row}]", slot, self.slots)
+        if distinct:
+            _check_races({}, slots.items(), name)
+        return slots
+
+    def touched(self, read: Tensor | None, *written: Tensor | None) -> Iterator[set[int]]:
+        """The slots that live rows read, and then those that they name in each of the other tensors."""
+        rows = self.slots_of("read_indices", read)
+        yield set(rows.values())
+        for indices in written:
+            yield set() if indices is None else set(filter(self._names_a_slot, indices[list(rows)].flatten().tolist()))
+
+    @staticmethod
+    def _check_lengths(edges: Sequence[int], depth: int, rows: Iterable[int]) -> None:
+        for row in rows:
+            if (length := edges[row + 1] - edges[row]) > depth:
+                raise ValueError(
+                    f"cu_seqlens gives row {row} {length} tokens; the limit is the journal's depth, {depth}"
                 )
 
     def _snapshot_stores(

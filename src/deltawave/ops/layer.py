@@ -11,14 +11,13 @@ from deltawave.ops.checks import BOOLS, INTEGERS, Checker, Shape
 from deltawave.ops.indices import IndexRules
 from deltawave.ops.parts import Conv, Gate, Norm, Snapshots
 from deltawave.ops.plan import Arrangement, new_output_view
+from deltawave.ops.records import Records
 from deltawave.ops.views import View, pool_operand
 from deltawave.runtime.devices import runtime_for
 
 MAX_ROW_HEADS = 1 << 25
 """Rows times value heads, so that a grid of any tile fits in 31 bits."""
 MAX_TOKENS = (1 << 31) - 1
-MAX_PROMPT_TOKENS = 1 << 30
-"""So that looking a few chunks ahead cannot overflow."""
 _WRITTEN = ("state", "taps", "snapshot_state", "snapshot_taps")
 
 
@@ -44,7 +43,7 @@ class LayerCall:
     out: Any = None
     has_initial_state: Any = None
     snapshots: Any = None
-    takes_prompts: bool = False
+    journal: Records | None = None
 
     def arrange(self) -> tuple[Arrangement, LayerSignature]:
         """The checked call, and its signature for dense inputs."""
@@ -85,6 +84,10 @@ class LayerCall:
             )
             scalars["snapshots"] = views["snapshot_indices"].shape[1]
             scalars["snapshot_slots"] = views.get("snapshot_state", state).shape[0]
+        if self.journal is not None:
+            self._check_journal(self.journal, axes)
+            views |= self.journal.views(check, state.shape[0])
+            rules = replace(rules, depth=self.journal.depth)
         scalars["search_steps"] = (axes.rows + 1).bit_length()
         out_shape = (*axes.leading, request.value_heads, request.value_dim)
         written: dict[str, View] = {name: views[name] for name in _WRITTEN if name in views}
@@ -92,13 +95,25 @@ class LayerCall:
 
         vectors = frozenset({"q", "k", "v", "z", "out"} | ({"a"} if request.kind == "kda" else set()))
         call = Arrangement(runtime, views, vectors, scalars, rules, out_shape, self.v.dtype)
-        request = replace(request, state=state.dtype, layout=_layout(state, runtime.target.is_gpu))
+        request = replace(request, state=state.dtype, layout=layout_of(state, runtime.target.is_gpu))
         tokens: Tokens = "one" if axes.edges is None else "ragged"
         activation = cast(Activation, "silu" if self.norm is None else self.norm.activation)
         operands = call.operands(dense=True)
         return call, LayerSignature(
-            operands, tokens, call.conv_width, request, self._gate_form, self.l2norm, activation
+            operands, tokens, call.conv_width, request, self._gate_form, self.l2norm, activation, depth=rules.depth or 0
         )
+
+    def _check_journal(self, journal: Records, axes: _Axes) -> None:
+        for name in ("write_indices", "snapshots"):
+            if getattr(self, name) is not None:
+                raise ValueError(f"{name} is given with a journal, which keeps each row in the slot that it reads")
+        journal.refuse_other_layer(axes.request)
+        if axes.edges is None and axes.tokens > journal.depth:
+            raise ValueError(f"q has {axes.tokens} tokens per row; the limit is the journal's depth, {journal.depth}")
+        if journal.null_slot not in (None, self.null_slot):
+            raise ValueError(
+                f"null_slot is {self.null_slot}; it needs to be the journal's, {journal.null_slot}, or None"
+            )
 
     @property
     def _gate_form(self) -> GateForm:
@@ -135,6 +150,15 @@ class LayerCall:
         return checks.with_type_of(v, axes.of_value_heads("out", self.out, shape[-1]))
 
 
+def join_snapshots(snapshots: Snapshots, tensors: list[Any]) -> Snapshots:
+    """Add theirs to a call's tensors, which start with `out` and the `_WRITTEN`. The call's own pools count as none."""
+    if snapshots.state is tensors[1] and snapshots.conv_state is tensors[2]:
+        snapshots = replace(snapshots, state=None, conv_state=None)
+    tensors[3:5] = snapshots.state, snapshots.conv_state
+    tensors += snapshots.indices, snapshots.positions
+    return snapshots
+
+
 class _Axes:
     """The sizes that q and v fix, and the views `[row, token, Hk, G, channel]` of the tensors that follow them."""
 
@@ -156,18 +180,15 @@ class _Axes:
         self.edges = check.view("cu_seqlens", call.cu_seqlens, ["B + 1"], types=INTEGERS) if ragged else None
         self.rows = self.leading[0] if self.edges is None else self.edges.shape[0] - 1
         self.tokens = self.leading[-1] if ragged or len(self.leading) == 2 else 1
-        self._check_limits(call.takes_prompts)
+        self._check_limits()
 
-    def _check_limits(self, takes_prompts: bool) -> None:
+    def _check_limits(self) -> None:
         if self.rows < 0:
             raise ValueError("cu_seqlens has shape [0]; it needs [B + 1], so at least one element")
         if self.rows * self.request.value_heads > MAX_ROW_HEADS:
             raise ValueError(f"v has {self.rows} rows of {self.request.value_heads} heads; the limit is 2^25 in all")
-        if self.tokens > (MAX_PROMPT_TOKENS if takes_prompts else MAX_TOKENS):
-            raise ValueError(f"q has {self.tokens} tokens; the limit is {'2^30' if takes_prompts else '2^31 - 1'}")
-        if self.request.fused and not takes_prompts and (self.edges is not None or self.tokens != 1):
-            given = f"q has {self.tokens} tokens per row" if self.edges is None else "cu_seqlens is given"
-            raise ValueError(f"{given}; conv and norm need one token per row, or else `prefill`")
+        if self.tokens > MAX_TOKENS:
+            raise ValueError(f"q has {self.tokens} tokens; the limit is 2^31 - 1")
 
     def of_key_heads(self, label: str, tensor: object) -> View:
         shape = [*self.leading, self.request.key_heads, self.request.key_dim]
@@ -192,7 +213,7 @@ class _Axes:
         return view if len(self.leading) == 2 else view.unsqueeze(1 if self.edges is None else 0)
 
 
-def _layout(state: View, needs_alignment: bool) -> Layout:
+def layout_of(state: View, needs_alignment: bool) -> Layout:
     operand = pool_operand(state)
     if needs_alignment and not operand.aligned:
         return "strided"

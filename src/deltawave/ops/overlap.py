@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
@@ -26,6 +27,21 @@ def refuse_overlap(views: Sequence[View], written: Sequence[View]) -> None:
                 and _share(view, other, other.address - view.address)
             ):
                 raise ValueError(f"{view.label} overlaps {other.label}; it is written, so it needs its own memory")
+
+
+def pools_overlap(first: View, second: View) -> bool:
+    return _share(first, second, second.address - first.address)
+
+
+def shared_slots(first: View, slots: Sequence[int], second: View, others: Sequence[int]) -> Iterator[tuple[int, int]]:
+    """The pairs of these slots of two pools that share memory. Either pool may be any view of the other."""
+    one, other = (replace(pool, shape=pool.shape[1:], strides=pool.strides[1:]) for pool in (first, second))
+    step, other_step = (pool.strides[0] * pool.dtype.size for pool in (first, second))
+    near = range(1 - other.span, one.span)
+    for slot, other_slot in itertools.product(slots, others):
+        distance = second.address + other_slot * other_step - first.address - slot * step
+        if distance in near and _share(one, other, distance):
+            yield slot, other_slot
 
 
 def _refuse_self_overlap(view: View) -> None:

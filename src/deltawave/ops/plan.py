@@ -18,7 +18,8 @@ from deltawave.ops.overlap import refuse_overlap
 from deltawave.ops.views import View, input_operand, is_dense, pool_operand, weight_operand
 from deltawave.runtime.interface import Runtime
 
-_POOLS = ("state", "taps", "next_state", "next_taps", "snapshot_state", "snapshot_taps")
+_RECORDS = ("keys", "updates", "decays", "cursors", "arrivals", "inputs")
+_POOLS = ("state", "taps", "next_state", "next_taps", "snapshot_state", "snapshot_taps", *_RECORDS)
 _LINE_BYTES = 128
 _WEIGHTS = ("A_log", "dt_bias", "conv_weight", "conv_bias", "norm_weight")
 
@@ -75,13 +76,13 @@ class Plan:
         self._launches = [call.runtime.bind(kernel, grid, scalars, sizes) for kernel, grid in launches if grid]
         spans = (-(-call.views[name].span // _LINE_BYTES) * _LINE_BYTES for name in call.workspace)
         *self._workspace_offsets, self._workspace_bytes = itertools.accumulate(spans, initial=0)
-        self._rules, self._reads_indices = call.rules, not call.runtime.target.is_gpu
+        self.rules, self._reads_indices = call.rules, not call.runtime.target.is_gpu
         self._out = call.out_shape, call.out_dtype, torch.device(call.runtime.device)
 
     def run(self, addresses: list[int], out: Tensor | None, indices: tuple[Any, ...], validate: bool) -> Tensor:
         """`addresses` starts with that of `out`, if there is one."""
         if validate or self._reads_indices:
-            self._rules.check(*indices, races=validate)
+            self.rules.check(*indices, races=validate)
         if out is None:
             shape, dtype, device = self._out
             out = torch.empty(shape, dtype=dtype, device=device)
@@ -95,6 +96,11 @@ class Plan:
         for launch in self._launches:
             launch(addresses)
         return out
+
+    def launch(self, addresses: list[int]) -> None:
+        """For a call that has no output and no workspace."""
+        for launch in self._launches:
+            launch(addresses)
 
 
 def new_output_view(dtype_of: View, shape: Sequence[int]) -> View:

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from deltawave.ops.layer import LayerCall
+from deltawave.ops.layer import LayerCall, join_snapshots
 from deltawave.ops.parts import Conv, Gate, Norm, Snapshots
 from deltawave.ops.plan import Plan
 from deltawave.ops.plan_cache import PlanCache
 from deltawave.ops.prefill_plan import NeedsCopies, plan_prefill
+from deltawave.ops.records import refuse_pending
 
 plans = PlanCache[Plan | NeedsCopies](written=5)
 
@@ -43,10 +44,9 @@ def prefill(
     """Take each row's whole prompt through its state, in place, and return the output `[*, Hv, DV]`.
 
     The arguments and the result are those of `decode`, with any number of tokens: `[B, T, ...]`, or `cu_seqlens`.
-    Two arguments are its own:
+    It takes no journal, and one argument is its own:
 
     Args:
-        snapshots: further slots, for the state and the taps as they are part of the way through a row.
         has_initial_state: `[B]`, bool. A row with False starts from zero state and taps, whatever its slot holds.
 
     Example:
@@ -72,15 +72,16 @@ def prefill(
         options += norm.eps, norm.activation
     tensors.append(has_initial_state)
     if isinstance(snapshots, Snapshots):
-        if snapshots.state is state and snapshots.conv_state is tensors[2]:
-            snapshots = replace(snapshots, state=None, conv_state=None)
-        tensors[3:5] = snapshots.state, snapshots.conv_state
-        tensors += snapshots.indices, snapshots.positions
+        snapshots = join_snapshots(snapshots, tensors)
         indices += snapshots.indices, snapshots.positions
     layer = q, k, v, a, b, state, gate, conv, norm, read_indices, write_indices, null_slot, cu_seqlens, scale, l2norm
-    call = LayerCall(*layer, out, has_initial_state, snapshots, takes_prompts=True)
+    call = LayerCall(*layer, out, has_initial_state, snapshots)
     plan, addresses = plans.find(tensors, options, lambda: plan_prefill(call, config, validate))
     if isinstance(plan, Plan):
+        if validate:
+            refuse_pending(
+                plan.rules, {"state": state, "conv.state": tensors[2]}, read_indices, write_indices, snapshots
+            )
         return plan.run(addresses, out, indices, validate)
     return _with_copies(call, plan.names, config, validate)
 
@@ -90,7 +91,7 @@ def _with_copies(call: LayerCall, names: frozenset[str], config: str | None, val
     def dense(name: str, tensor: Tensor) -> Tensor:
         return tensor.clone(memory_format=torch.contiguous_format) if name in names else tensor
 
-    arguments = {name: given for name, given in vars(call).items() if name != "takes_prompts"}
+    arguments = {name: given for name, given in vars(call).items() if name != "journal"}
     arguments |= {name: dense(name, arguments[name]) for name in ("q", "k", "v", "a")}
     arguments["norm"] = call.norm and replace(call.norm, z=dense("z", call.norm.z))
     if "out" not in names:

@@ -160,11 +160,15 @@ class NvptxLowering(MatrixInstructions):
 
     def lower_copy(self, op: Op, source: LLValue, destination: LLValue, mask: LLValue) -> None:
         shared = self.builder.ptrtoint(self.address(op.attr[1], destination), INT32)
-        read_bytes = self.builder.select(mask, INT32(16), INT32(0))  # The rest is filled with zeros.
-        size, sizes = ("", []) if is_always(op.args[2]) else (", $2", [read_bytes])
-        self._effect(
-            f"cp.async.cg.shared.global [$0], [$1], 16{size};", VOID, shared, self.address(op.attr[0], source), *sizes
-        )
+        size = op.attr[0].size
+        read_bytes = self.builder.select(mask, INT32(size), INT32(0))  # The rest is filled with zeros.
+        limit, limits = ("", []) if is_always(op.args[2]) else (", $2", [read_bytes])
+        text = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global [$0], [$1], {size}{limit};"
+        self._effect(text, VOID, shared, self.address(op.attr[0], source), *limits)
+
+    def lower_arrive(self, op: Op, offset: LLValue, mask: LLValue, last: LLValue) -> LLValue:
+        text = "mov.b32 $0, 0; @$3 atom.relaxed.gpu.global.inc.u32 $0, [$1], $2;"
+        return self._effect(text, INT32, self.address(op.attr, offset), last, mask)
 
     def lower_await_copies(self, op: Op) -> None:
         self._effect("cp.async.wait_all;", VOID)

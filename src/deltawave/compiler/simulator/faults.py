@@ -11,6 +11,8 @@ from deltawave.compiler.ir import Kernel, Op, walk
 
 _PAIRS_AT_ONCE = 1 << 22
 
+Ints = NDArray[np.int64]
+
 
 class KernelFault(Exception):
     """The kernel did something whose result on hardware is undefined."""
@@ -35,20 +37,31 @@ class Touch:
     name: str
     writes: bool
     size: int
-    addresses: NDArray[np.int64]
-    threads: NDArray[np.int64]
-    barriers: NDArray[np.int64]
-    cluster_barriers: NDArray[np.int64]
-    wave_barriers: NDArray[np.int64]
+    addresses: Ints
+    threads: Ints
+    barriers: Ints
+    cluster_barriers: Ints
+    wave_barriers: Ints
 
 
-def check_races(touches: list[Touch], kernel: Kernel, *, is_shared: bool = False) -> None:
-    """Two threads race if they touch one byte, one of them writes, and no barrier that both pass lies between."""
+class Arrivals:
+    """Each workgroup's `Tensor.arrive`: at which counter, after how many barriers, and whether it was the last."""
+
+    def __init__(self, grid: int) -> None:
+        self.counter, self.barriers, self.is_last = np.full(grid, -1), np.zeros(grid, int), np.zeros(grid, bool)
+
+    def orders(self, reader: Ints, read_at: Ints, writer: Ints, written_at: Ints) -> NDArray[np.bool_]:
+        met = self.is_last[writer] & (self.counter[reader] == self.counter[writer]) & (reader != writer)
+        return np.asarray(met & (read_at < self.barriers[reader]) & (written_at > self.barriers[writer]))
+
+
+def check_races(touches: list[Touch], kernel: Kernel, arrivals: Arrivals, *, is_shared: bool = False) -> None:
+    """Two threads race if they touch one byte, one of them writes, and no barrier or arrival lies between."""
     if not any(touch.writes for touch in touches):
         return
     grain = min(touch.size for touch in touches)
 
-    def column(field: str) -> NDArray[np.int64]:
+    def column(field: str) -> Ints:
         return np.concatenate([np.repeat(getattr(touch, field), touch.size // grain) for touch in touches])
 
     cell = np.concatenate([np.add.outer(t.addresses // grain, np.arange(t.size // grain)).ravel() for t in touches])
@@ -75,6 +88,8 @@ def check_races(touches: list[Touch], kernel: Kernel, *, is_shared: bool = False
         ordered |= is_shared & (wave[writer] == wave[other]) & (wave_barriers[writer] != wave_barriers[other])
         read_earlier = ~writes[other] & (cluster_barriers[other] < cluster_barriers[writer])
         ordered |= (cluster[writer] == cluster[other]) & read_earlier
+        if arrivals.is_last.any() and not is_shared:
+            ordered |= ~writes[other] & arrivals.orders(group[other], barriers[other], group[writer], barriers[writer])
         if not ordered.all():
             pair = writer[ordered.argmin()], other[ordered.argmin()]
             who = [

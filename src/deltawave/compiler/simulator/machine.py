@@ -9,7 +9,7 @@ import numpy as np
 
 from deltawave.compiler.ir import BF16, Access, Buffer, Kernel, Op, walk
 from deltawave.compiler.simulator import matrix
-from deltawave.compiler.simulator.faults import KernelFault, Touch, check_dependent_launch, check_races
+from deltawave.compiler.simulator.faults import Arrivals, KernelFault, Touch, check_dependent_launch, check_races
 from deltawave.compiler.simulator.memory import NUMPY_TYPES, Array, Memory
 
 Running: TypeAlias = Generator[None, None, bool]
@@ -63,15 +63,17 @@ def simulate(kernel: Kernel, grid: int, regions: Sequence[tuple[int, int]], scal
     written = [memory for buffer, memory in memories.items() if buffer in stored]
     watched = {buffer for buffer, memory in memories.items() if any(map(memory.overlaps, written))} | {*kernel.shared}
     batch = max(1, _THREADS_AT_ONCE // (kernel.threads * kernel.cluster)) * kernel.cluster
+    arrivals = Arrivals(grid)
     for first in range(0, grid, batch):
         groups = range(first, min(grid, first + batch))
         shared = {buffer: Memory.of_workgroups(buffer, len(groups)) for buffer in kernel.shared}
         with np.errstate(all="ignore"):
-            _Workgroups(kernel, groups, memories | shared, watched, scalars).run()
+            _Workgroups(kernel, groups, memories | shared, watched, scalars, arrivals).run()
         for memory in shared.values():
-            check_races(memory.touches, kernel, is_shared=True)
+            check_races(memory.touches, kernel, arrivals, is_shared=True)
     for memory in written:
-        check_races([touch for other in memories.values() if other.overlaps(memory) for touch in other.touches], kernel)
+        touches = [touch for other in memories.values() if other.overlaps(memory) for touch in other.touches]
+        check_races(touches, kernel, arrivals)
 
 
 class _Workgroups:
@@ -84,7 +86,9 @@ class _Workgroups:
         memories: Mapping[Buffer, Memory],
         watched: set[Buffer],
         scalars: Mapping[str, float],
+        arrivals: Arrivals,
     ) -> None:
+        self.arrivals = arrivals
         self.kernel, self.memories, self.watched, self.scalars = kernel, memories, watched, scalars
         self.threads = np.arange(groups.start * kernel.threads, groups.stop * kernel.threads)
         self.running: Array = np.ones(len(self.threads), bool)
@@ -216,6 +220,17 @@ class _Workgroups:
             self._store(store, destination, lanes, value)
             if (others := lanes & ~self.running[:, None]).any():
                 self.copies.append((store, destination, others, value))
+
+    def _arrive(self, op: Op, offset: Array, mask: Array, last: Array) -> Array:
+        memory, lanes = self.memories[op.attr.buffer], np.flatnonzero(self.running & mask[:, 0])
+        groups, earlier = self.threads[lanes] // self.kernel.threads, np.zeros_like(last)
+        cells = memory.locate(op.code, op.attr, offset[lanes, 0] + op.attr.displacement, groups)
+        for lane, group, cell in zip(lanes, groups, cells, strict=True):
+            earlier[lane] = count = memory.cells[cell]
+            memory.cells[cell] = 0 if count >= last[lane, 0] else count + 1
+            self.arrivals.counter[group], self.arrivals.barriers[group] = cell, self.barriers[lane]
+            self.arrivals.is_last[group] = count == last[lane, 0]
+        return earlier
 
     def _prefetch(self, op: Op, offset: Array, mask: Array) -> None:
         self._touch(op, offset, mask)

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from deltawave.compiler.control import loop, thread_id
-from deltawave.compiler.lanes import distances, lane_sum
+from deltawave.compiler.lanes import distances, lane_sum, scatter_sums
 from deltawave.compiler.values import Index, Mask, Value, concat
 from deltawave.kernels.spec import Spec
 
@@ -23,7 +23,7 @@ class Run(NamedTuple):
 class Lanes:
     """A team of WTK lanes shares each row. The lanes along the state's contiguous axis are neighbours."""
 
-    def __init__(self, spec: Spec, part: Value) -> None:
+    def __init__(self, spec: Spec, part: Index) -> None:
         self.spec, self.part, self.thread = spec, part, thread_id()
         wave, team_size = spec.target.wave_size, spec.tile.row_lanes
         teams_per_wave = wave // team_size
@@ -42,12 +42,16 @@ class Lanes:
     @contextmanager
     def each_pass(self) -> Iterator[list[Run]]:
         """Loop over the lane's rows, as many at a time as its registers hold."""
+        with loop(0, self.spec.rows * self.spec.teams, self.spec.held_rows * self.spec.teams) as done:
+            yield self.rows_from(done)
+
+    def rows_from(self, done: Index) -> list[Run]:
+        """The lane's rows in the pass that follows `done` of the part's."""
         spec, run = self.spec, self.spec.row_run
         per_pass, per_part = spec.held_rows * spec.teams, spec.rows * spec.teams
-        with loop(0, per_part, per_pass) as done:
-            first = self.part * per_part + self.team * run + done
-            offsets = range(0, per_pass, run * spec.teams)
-            yield [_run(first + offset, run, spec.request.value_dim, per_part * spec.tile.parts) for offset in offsets]
+        first = self.part * per_part + self.team * run + done
+        offsets = range(0, per_pass, run * spec.teams)
+        return [_run(first + offset, run, spec.request.value_dim, per_part * spec.tile.parts) for offset in offsets]
 
     def channels(self, count: int, first_thread: int = 0) -> list[Run]:
         """Deal `count` channels out, one to a thread at a time, starting with `first_thread`."""
@@ -57,6 +61,9 @@ class Lanes:
 
     def sum_along_row(self, x: Value) -> Value:
         return self._sum(x, self._along_row)
+
+    def scatter_along_row(self, x: Value) -> tuple[Value, Index, Mask]:
+        return scatter_sums(x, self._along_row)
 
     def sum_over_wave_rows(self, x: Value) -> Value:
         return self._sum(x, self._down_column)

@@ -96,7 +96,8 @@ class Pipeline:
             for name, dtype, shape in zip("qkv", route.inputs, (keys, keys, values), strict=True):
                 needs[f"convolved_{name}"] = Scratch(dtype, shape, "token")
             needs |= {f"convolved_{name}_low": Scratch(BF16, keys, "token") for name in "qk" if route.has_lows}
-        if request.norm and route.output is F16:  # Before its norm, an output may be too small for f16.
+        # Before its norm, an output may be too small for f16; and token by token, nothing else is rounded.
+        if request.norm and (route.output is F16 or (route.output is BF16 and not route.precisions)):
             needs["raw"] = Scratch(F32, values, "token")
         if len(route.precisions) > 1:
             needs["redo"] = Scratch(I32, (heads,), "row")

@@ -1,0 +1,92 @@
+"""Choosing how a GPU takes a call with a journal: the pin if there is one, else the measured rows' nearest kin."""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+from deltawave.compiler.ir import DType
+from deltawave.compiler.targets import Target
+from deltawave.dispatch.ids import parse_id
+from deltawave.dispatch.select import AUTO
+from deltawave.dispatch.space import legal_tiles, resolve
+from deltawave.kernels.config import Config
+from deltawave.kernels.journal.spec import JournalSpec
+from deltawave.kernels.request import Request
+from deltawave.kernels.spec import Spec
+
+FEW_HEADS = 128
+"""Up to this many heads in a call, each has a processor to itself, and takes a large workgroup."""
+
+_HEAD_SIZE = 128, 128
+_BLOCKS = 4, 2, 1
+_COALESCED_BYTES = 64
+
+
+class Defaults(NamedTuple):
+    """Ids for few heads and for many. All of one state's have the same WTK and columns, and so give the same bits."""
+
+    one_token: tuple[str, str]
+    several: tuple[str, str]
+
+
+# By the state's bytes per element. Measured on an H100, with `benchmarks/journal_sweep.py`.
+_DEFAULTS = {
+    2: Defaults(
+        ("nw8_wtk8_bpv2+prefetch=all", "nw4_wtk8_bpv4+prefetch=state"),
+        ("nw8_wtk8_bpv2+prefetch=all", "nw4_wtk8_bpv4+prefetch=state"),
+    ),
+    4: Defaults(
+        ("nw16_wtk8_bpv1+interleave_cols+prefetch=all", "nw4_wtk8_bpv4+interleave_cols+prefetch=state"),
+        ("nw16_wtk8_bpv1+interleave_cols+prefetch=all", "nw4_wtk8_bpv4+interleave_cols+prefetch=state"),
+    ),
+}
+
+
+@functools.cache
+def choose_journal(
+    request: Request, target: Target, depth: int, output: DType, *, several: bool, pin: str | None = None
+) -> tuple[JournalSpec, JournalSpec]:
+    """For few heads, and for many."""
+    recurrence = replace(request, conv=False, norm=False)
+    if pin in (None, AUTO):
+        defaults = _DEFAULTS[request.state.size]
+        configs = [_adapted(parse_id(x), recurrence, target) for x in defaults[several]]
+    else:
+        configs = [parse_id(str(pin))] * 2
+    few, many = (_fitted(resolve(recurrence, target, x)[0], request, depth, output, several) for x in configs)
+    return few, many
+
+
+def _adapted(measured: Config, request: Request, target: Target) -> Config:
+    """The tile that fits the registers and coalesces, with a workgroup and a lane's load like the measured ones."""
+    if target.family == "nvidia" and (request.key_dim, request.value_dim) == _HEAD_SIZE and request.layout == "dk":
+        return measured
+    threads = min(256, 32 * measured.tile.waves)
+    specs = [Spec(request, target, Config(tile)) for tile in legal_tiles(request, target)]
+
+    def row_cost(spec: Spec) -> tuple[float, ...]:
+        span = target.wave_size // spec.tile.row_lanes * spec.row_run * request.state.size
+        scattered = max(0, _COALESCED_BYTES - span) if request.layout == "dv" else 0
+        return spec.columns > 32, scattered, abs(math.log(spec.columns / 16))
+
+    def load_cost(spec: Spec) -> float:
+        return abs(math.log(spec.rows * spec.columns / 32)) + abs(math.log(spec.threads / threads))
+
+    # WTK follows from the request alone, so that the bits agree.
+    row_lanes = min((x for x in specs if x.rows * x.columns <= 128), key=row_cost, default=specs[-1]).tile.row_lanes
+    tile = min((spec for spec in specs if spec.tile.row_lanes == row_lanes), key=load_cost).tile
+    return Config.of(tile, measured.knobs | {"max_registers": 0})
+
+
+def _fitted(tiling: Spec, request: Request, depth: int, output: DType, several: bool) -> JournalSpec:
+    """With as many tokens to a block as shared memory has room for."""
+    specs = [JournalSpec(tiling, depth, block, output) for block in (_BLOCKS if several else (1,))]
+    limit = tiling.target.shared_bytes
+    fitting = next((spec for spec in specs if spec.shared_bytes(request) <= limit), None)
+    if fitting is None:
+        needs = f"at head size {request.key_dim}/{request.value_dim} it needs {specs[-1].shared_bytes(request)} bytes"
+        raise ValueError(f"depth is {depth}; {needs} of shared memory, and {tiling.target.name} has {limit}")
+    return fitting

@@ -1,0 +1,195 @@
+"""The journal on the CPU. A task takes a whole key head, so it shares no key and no tap."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+from deltawave.compiler.control import Cell, group_id, loop, when
+from deltawave.compiler.ir import F32, I32, Kernel
+from deltawave.compiler.maths import fma, sums
+from deltawave.compiler.targets import Target
+from deltawave.compiler.tensor import Tensor
+from deltawave.compiler.trace import Trace
+from deltawave.compiler.values import Index, Value, as_value, constant, select
+from deltawave.kernels.arguments import Head, LayerArguments
+from deltawave.kernels.conv import Filter, first_channel, slide
+from deltawave.kernels.cpu.staging import Staged, fill_outputs, store_outputs, vector_width
+from deltawave.kernels.cpu.sweep import Sweep
+from deltawave.kernels.journal.records import Records, length_of, within_depth
+from deltawave.kernels.request import LayerSignature
+from deltawave.kernels.rows import Row, locate_row
+
+_STRIP = 128
+"""The most columns whose decayed keys are on the stack at once."""
+_SUMS_IN_REGISTERS = 8
+
+
+@functools.cache
+def decode_kernel(signature: LayerSignature, target: Target) -> Kernel:
+    request = signature.request
+    with Trace(target) as trace, _key_head(signature) as (first_head, row, count):
+        folds, length = count + length_of(row) > signature.depth, length_of(row)
+        with when(folds):
+            _fold(first_head, row, count)
+        kept = select(folds, 0, count)
+        with loop(0, length) as done:
+            current = replace(first_head, token=row.first_token + done)
+            staged = _Recorded(current, row, kept, as_value(done, I32))
+            for head, records in _each_member(current, row):
+                staged.load_head(head, 0, request.value_dim)
+                staged.replay(records)
+                _Read(
+                    staged, records.state, records.state, request.value_dim, False, records.updates[kept + done]
+                ).run()
+                store_outputs(head, staged.values, 0, request.value_dim)
+        for _, records in _each_member(first_head, row):
+            records.set_cursor(kept + length, length)
+    return trace.finish(f"{request.kind}_journal")
+
+
+@functools.cache
+def flush_kernel(signature: LayerSignature, target: Target) -> Kernel:
+    with Trace(target) as trace, _key_head(signature) as (head, row, count), when(count > 0):
+        _fold(head, row, count)
+        for _, records in _each_member(head, row):
+            records.set_cursor(0, 0)
+    return trace.finish("journal_flush")
+
+
+@contextmanager
+def _key_head(signature: LayerSignature) -> Iterator[tuple[Head, Row, Value]]:
+    """The task's first value head, its row and its count of records, if the row is live."""
+    args, heads = LayerArguments(signature), signature.request.key_heads
+    row = within_depth(args, locate_row(args, group_id() // heads))
+    head = Head(args, row.number, 0, group_id() % heads, 0)
+    if "out" in args:
+        fill_outputs(head, row, signature.request.group)
+    with when(row.live):
+        yield head, replace(row, live=True), Records(head, row).cursor.load()
+
+
+def _each_member(first_head: Head, row: Row) -> Iterator[tuple[Head, Records]]:
+    with loop(0, first_head.args.request.group) as member:
+        head = replace(first_head, member=member)
+        yield head, Records(head, row)
+
+
+def _each_run(size: int) -> Iterator[tuple[Index, int]]:
+    with loop(0, size, vector_width(size)) as start:
+        yield start, vector_width(size)
+
+
+def _decay(head: Head, records: Records, record: Index, start: Index, width: int) -> Value:
+    is_kda = head.args.request.kind == "kda"
+    return records.decays[record].starting_at(start).load(width) if is_kda else records.decays[record].load()
+
+
+class _Recorded(Staged):
+    """A token that follows `kept` records of earlier calls and `done` of its own call's. It writes the next."""
+
+    def __init__(self, head: Head, row: Row, kept: Value, done: Value) -> None:
+        self._head, self._kept, self._done, self._records = head, kept, done, Records(head, row)
+        super().__init__(head, row)
+        self.of_records = [Tensor.shared(name, F32, self.request.value_dim) for name in ("records_k", "records_q")]
+        for start, width in _each_run(self.request.key_dim):
+            self._records.keys[kept + done].starting_at(start).store(self.k.starting_at(start).load(width))
+
+    def replay(self, records: Records) -> None:
+        """Walk k and q back through the records to the pool's state, and sum what each adds to their products."""
+        request, count, vectors = self.request, self._kept + self._done, (self.decayed_k, self.decayed_q)
+        for start, width in _each_run(request.key_dim if request.kind == "kda" else 1):
+            records.decays[count].starting_at(start).store(self.decay(start, width))
+        for start, width in _each_run(request.value_dim):
+            for total in self.of_records:
+                total.starting_at(start).store(constant(0.0, F32, width))
+        with loop(0, count) as back:
+            record = count - 1 - back
+            terms = [Cell(constant(0.0, F32, vector_width(request.key_dim))) for _ in vectors]
+            for start, width in _each_run(request.key_dim):
+                key = records.keys[record].starting_at(start).load(width)
+                for term, vector in zip(terms, vectors, strict=True):
+                    x = vector.starting_at(start).load(width)
+                    term.set(fma(key, x, term.get()))
+                    vector.starting_at(start).store(x * _decay(self._head, records, record, start, width))
+            products = sums([term.get() for term in terms])
+            for start, width in _each_run(request.value_dim):
+                u = records.updates[record].starting_at(start).load(width)
+                for total, product in zip(self.of_records, products, strict=True):
+                    total.starting_at(start).store(fma(u, product, total.starting_at(start).load(width)))
+
+    def _take_input(self, head: Head, name: str, start: Index, width: int) -> Value:
+        if not self.request.conv:
+            return super()._take_input(head, name, start, width)
+
+        def earlier(back: int, exists: Value | bool) -> Value:
+            return replace(head, token=head.token - back)[name].starting_at(start).load(width, mask=exists).to(F32)
+
+        channel, x = first_channel(head, name) + start, earlier(0, True)
+        taps = slide(self._records.taps(self._kept, channel, width), self._done, earlier)
+        self._records.conv_input(self._kept + self._done, channel).store(x)
+        return Filter(head.args, channel, width, True)([*taps, x])
+
+
+@dataclass(frozen=True)
+class _Read(Sweep):
+    """The sweep's first pass alone. Its updates go into a record."""
+
+    staged: _Recorded
+    record: Tensor
+
+    def _solve(self, first: Index, f_k: Value, f_q: Value) -> Value:
+        more_k, more_q = (total.starting_at(first).load(f_k.width) for total in self.staged.of_records)
+        u = super()._solve(first, f_k + more_k, f_q + more_q)
+        self.record.starting_at(first).store(u)
+        return u
+
+
+def _fold(first_head: Head, row: Row, count: Value) -> None:
+    request = first_head.args.request
+
+    def fold_taps(head: Head, name: str, size: int) -> None:
+        for start, width in _each_run(size) if request.conv else ():
+            records, channel = Records(head, row), first_channel(head, name) + start
+            records.store_taps(channel, records.taps(count, channel, width))
+
+    for name in "qk":
+        fold_taps(first_head, name, request.key_dim)
+    for head, records in _each_member(first_head, row):
+        fold_taps(head, "v", request.value_dim)
+        strip = math.gcd(request.key_dim, _STRIP)
+        with loop(0, request.key_dim, strip) as first:
+            _fold_strip(head, records, count, first, strip)
+
+
+def _fold_strip(head: Head, records: Records, count: Value, first: Index, strip: int) -> None:
+    request = head.args.request
+    keys = Tensor.shared("decayed_keys", F32, head.args.signature.depth, strip)
+    whole_decay = Tensor.shared("whole_decay", F32, strip)
+    for start, width in _each_run(strip):
+        since = Cell(constant(1.0, F32, width))
+        with loop(0, count) as back:
+            record: Index = count - 1 - back
+            key = records.keys[record].starting_at(first + start).load(width)
+            keys[record].starting_at(start).store(key * since.get())
+            since.set(since.get() * _decay(head, records, record, first + start, width))
+        whole_decay.starting_at(start).store(since.get())
+
+    # Vectors lie along the contiguous axis. Of a record's key and update, one lies along them, and the other across.
+    by_column, state = request.layout == "dv", records.state.transposed.starting_at(first)
+    axes = [(records.updates, request.value_dim), (keys, strip)]
+    (down, lines), (along, length) = axes[::-1] if by_column else axes
+    width = vector_width(length)
+    span = math.gcd(length, _SUMS_IN_REGISTERS * width)
+    with loop(0, lines) as line, loop(0, length, span) as done:
+        changes = [(done + offset, Cell(constant(0.0, F32, width))) for offset in range(0, span, width)]
+        with loop(0, count) as record:
+            for start, change in changes:
+                change.set(fma(down[record, line].load(), along[record].starting_at(start).load(width), change.get()))
+        for start, change in changes:
+            piece = (state if by_column else state.transposed)[line].starting_at(start)
+            decay = whole_decay[line].load() if by_column else whole_decay.starting_at(start).load(width)
+            piece.store(fma(piece.load(width).to(F32), decay, change.get()))

@@ -1,0 +1,1 @@
+"""The journal on a GPU. A workgroup takes one value head, and keeps its records in shared memory."""

@@ -1,0 +1,134 @@
+"""Decode and flush."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+
+from deltawave.compiler.control import (
+    Cell,
+    await_copies,
+    await_predecessor,
+    barrier,
+    group_id,
+    loop,
+    release_successor,
+    thread_id,
+    when,
+)
+from deltawave.compiler.ir import BOOL, F32, I32, Kernel
+from deltawave.compiler.tensor import Tensor, prefetching
+from deltawave.compiler.trace import Trace
+from deltawave.compiler.values import Mask, Value, as_value, constant, select
+from deltawave.kernels.arguments import Head, LayerArguments
+from deltawave.kernels.gpu.lanes import Lanes
+from deltawave.kernels.gpu.state import prefetch_state
+from deltawave.kernels.journal.gpu.block import Block, BlockInputs
+from deltawave.kernels.journal.gpu.pending import Pending
+from deltawave.kernels.journal.gpu.taps import Taps
+from deltawave.kernels.journal.records import Records, length_of, within_depth
+from deltawave.kernels.journal.spec import JournalSpec
+from deltawave.kernels.request import LayerSignature
+from deltawave.kernels.rows import Row, locate_row
+
+
+@functools.cache
+def decode_kernel(signature: LayerSignature, spec: JournalSpec) -> Kernel:
+    request, tiling = signature.request, spec.tiling
+    with Trace(tiling.target) as trace:
+        args = LayerArguments(signature)
+        position = group_id() // request.value_heads
+        head = Head.at(args, position, group_id() % request.value_heads)
+        release_successor()
+        if tiling.config.has("prefetch"):
+            _prefetch(spec, head, locate_row(args, position, hint="uncached"))
+        await_predecessor()
+
+        row = within_depth(args, locate_row(args, position))
+        head = replace(head, row=row.number)
+        with when(row.live):
+            _advance(spec, head, replace(row, live=True, stores=True))
+        if isinstance(row.live, Value):
+            with when(~row.live), loop(row.first_token, row.stop_token) as token:
+                for channel, _, mask in Lanes(tiling, part=0).channels(request.value_dim):
+                    replace(head, token=token)["out"][channel].store(as_value(row.filler, F32), mask=mask)
+    caps = (int(tiling.config.knobs.get(name, 0)) for name in ("max_registers", "waves_per_eu"))
+    return trace.finish(
+        f"{request.kind}_journal", threads=tiling.threads, max_registers=next(caps), min_waves=next(caps)
+    )
+
+
+@functools.cache
+def flush_kernel(signature: LayerSignature, spec: JournalSpec) -> Kernel:
+    heads = signature.request.value_heads
+    with Trace(spec.tiling.target) as trace:
+        args = LayerArguments(signature)
+        release_successor()
+        await_predecessor()
+        row = locate_row(args, group_id() // heads)
+        head = Head.at(args, row.number, group_id() % heads)
+        records = Records(head, row)
+        count, is_first = records.cursor.load(mask=row.live), head.member < 1
+        with when(count > 0):
+            pending = Pending(spec, head, replace(row, live=True, stores=True), records, count)
+            for taps in Taps.of_thread(Lanes(spec.tiling, part=0), head, records):
+                taps.store(taps.after(count, taps.name == "v" or is_first), is_first)
+            await_copies()
+            barrier()
+            pending.fold(count)
+            records.set_cursor(0, 0, thread_id().equals(0))
+    return trace.finish("journal_flush", threads=spec.tiling.threads)
+
+
+def _advance(spec: JournalSpec, head: Head, row: Row) -> None:
+    records, length = Records(head, row), length_of(row)
+    count = records.cursor.load()
+    pending = Pending(spec, head, row, records, count)
+    taps = list(Taps.of_thread(Lanes(spec.tiling, part=0), head, records))
+    folds, writes_keys = count + length > spec.depth, Cell(as_value(head.member < 1, BOOL))
+    with when(folds):
+        writes_keys.set(as_value(_fold(head, records, pending, taps, count), BOOL))
+    kept = select(folds, 0, count)
+    block = Block(spec, head, row, pending, taps, writes_keys.get())
+    with loop(0, length, spec.block) as done:
+        block.run(row.first_token + done, kept + done, taps_are_parked=folds | (done > 0))
+    if head.args.signature.tokens != "one":  # A row without tokens has passed no barrier, and copies are under way.
+        await_copies()
+        barrier()
+    records.set_cursor(kept + length, length, thread_id().equals(0))
+
+
+def _fold(head: Head, records: Records, pending: Pending, taps: Sequence[Taps], count: Value) -> Mask:
+    """The new keys will replace old ones, which a key head's workgroups all read. The last to have done so writes."""
+    group, leads = head.args.request.group, thread_id().equals(0)
+    latest = [x.after(count) for x in taps]
+    for x, values in zip(taps, latest, strict=True):
+        x.park(values)
+    await_copies()
+    barrier()
+    is_last: Mask = group == 1 or records.arrivals.arrive(group, mask=leads)
+    pending.fold(count)
+    verdict = Tensor.shared("is_last", I32, 1)
+    verdict.store(select(is_last, constant(1, I32), 0), mask=leads)
+    barrier()
+    is_last = group == 1 or verdict.load() > 0
+    for x, values in zip(taps, latest, strict=True):
+        x.store(values, is_last)
+    return is_last
+
+
+def _prefetch(spec: JournalSpec, head: Head, guess: Row) -> None:
+    """The previous kernel may still be writing the indices and the cursor. A wrong guess only warms the wrong lines."""
+    tiling, records = spec.tiling, Records(head, guess)
+    with loop(0, tiling.tile.parts) as part:
+        prefetch_state(Lanes(tiling, part), head, guess)
+    if tiling.config.knobs["prefetch"] != "all":
+        return
+    count, record = records.cursor.load(mask=guess.live, hint="uncached"), thread_id()
+    if head.args.signature.tokens != "ragged":
+        with prefetching():
+            BlockInputs(spec, head, guess, 0)
+    with when(record < count):
+        for name, size in spec.record_sizes.items():
+            getattr(records, name)[record].prefetch(size)

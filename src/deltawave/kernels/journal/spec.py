@@ -1,0 +1,65 @@
+"""How a GPU's workgroup takes a head and its records."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from deltawave.compiler.ir import BF16, F32, DType
+from deltawave.compiler.matrix import SIDE
+from deltawave.kernels.request import Request
+from deltawave.kernels.spec import Spec
+
+_MAX_MATRIX_KEY_DIM = 256
+_ODD_BYTES = 512
+
+
+@dataclass(frozen=True)
+class JournalSpec:
+    tiling: Spec
+    """Of the recurrence alone. One workgroup takes its BPV parts in turn, so the conv and the norm go with any."""
+    depth: int
+    block: int
+    """The tokens that share a pass over the state."""
+    output: DType
+
+    @property
+    def vectors(self) -> int:
+        """What the state is multiplied by: each of a block's k and q, in that order."""
+        return 2 * self.block
+
+    @property
+    def batch(self) -> int:
+        """The records whose inner products cross the lanes together."""
+        return 8 if self.block == 1 else 4
+
+    @property
+    def capacity(self) -> int:
+        return -(-self.depth // self.batch) * self.batch
+
+    @property
+    def record_sizes(self) -> dict[str, int]:
+        request = self.tiling.request
+        decays = request.key_dim if request.kind == "kda" else 1
+        return {"keys": request.key_dim, "updates": request.value_dim, "decays": decays}
+
+    def shared_bytes(self, layer: Request) -> int:
+        """An upper bound, whatever the conv's width and whether or not there is a norm."""
+        key_dim, value_dim = layer.key_dim, layer.value_dim
+        records = self.capacity * sum(self.record_sizes.values()) + key_dim
+        products = self.vectors * (key_dim + SIDE + value_dim)
+        pairs = (self.capacity + self.block + 3) * self.vectors * (key_dim // self.tiling.target.wave_size + 2)
+        taps = 3 * (2 * key_dim + value_dim) if layer.conv else 0
+        return (records + products + pairs + taps) * F32.size + _ODD_BYTES
+
+    @property
+    def loads_early(self) -> bool:
+        """Whether the first rows of the state wait in registers while the vectors are made."""
+        return self.block == 1
+
+    @property
+    def uses_matrix_unit(self) -> bool:
+        """It takes a bf16 state as it is, and the vectors to 17 bits, which is ample for a 16-bit output."""
+        request, target = self.tiling.request, self.tiling.target
+        has_tiles = request.key_dim % (2 * SIDE) == request.value_dim % SIDE == 0
+        suits = request.state is BF16 and request.layout == "dk" and self.output is not F32
+        return target.matrix is not None and suits and has_tiles and request.key_dim <= _MAX_MATRIX_KEY_DIM

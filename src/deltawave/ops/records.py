@@ -1,0 +1,124 @@
+"""A journal's tensors, and the check that nothing else touches a slot while they hold some of its state."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from deltawave.kernels.request import Request
+from deltawave.ops.checks import FLOATS, INTEGERS, Checker
+from deltawave.ops.indices import IndexRules
+from deltawave.ops.overlap import pools_overlap, shared_slots
+from deltawave.ops.parts import Snapshots
+from deltawave.ops.views import View
+
+_alive: weakref.WeakSet[Records] = weakref.WeakSet()
+
+
+@dataclass(frozen=True, eq=False)
+class Records:
+    """`kernels.journal.records` has their axes."""
+
+    request: Request
+    depth: int
+    null_slot: int | None
+    state: Tensor
+    taps: Tensor | None
+    tensors: dict[str, Tensor]
+
+    def __post_init__(self) -> None:
+        _alive.add(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy goes through the constructor too."""
+        return Records, tuple(vars(self).values())
+
+    @staticmethod
+    def allocate(request: Request, depth: int, null_slot: int | None, state: Tensor, taps: Tensor | None) -> Records:
+        def zeros(dtype: torch.dtype, *shape: int) -> Tensor:
+            return torch.zeros(len(state), *shape, dtype=dtype, device=state.device)
+
+        heads, decays = request.value_heads, request.key_dim if request.kind == "kda" else 1
+        tensors = {
+            "keys": zeros(torch.float32, request.key_heads, depth, request.key_dim),
+            "updates": zeros(torch.float32, heads, depth, request.value_dim),
+            "decays": zeros(torch.float32, heads, depth, decays),
+            "cursors": zeros(torch.int32, heads, 2),
+            "arrivals": zeros(torch.int32, request.key_heads),
+        } | ({} if taps is None else {"inputs": zeros(taps.dtype, depth, request.channels)})
+        return Records(request, depth, null_slot, state, taps, tensors)
+
+    @property
+    def pending(self) -> Tensor:
+        return self.tensors["cursors"][:, 0, 0]
+
+    @property
+    def revocable(self) -> Tensor:
+        return self.tensors["cursors"][:, 0, 1]
+
+    def views(self, check: Checker, slots: int) -> dict[str, View]:
+        return {
+            name: check.view(f"the journal's {name}", x, [slots, *x.shape[1:]], types=FLOATS | INTEGERS)
+            for name, x in self.tensors.items()
+        }
+
+    def refuse_other_pools(self, state: object, taps: object) -> None:
+        if state is not self.state and not _is_same_view(state, self.state):
+            raise ValueError("state is not the pool that the journal was made for; it needs to be that one")
+        if taps is not self.taps and not _is_same_view(taps, self.taps):
+            if taps is None or self.taps is None:
+                raise ValueError(
+                    "the journal has a conv_state or the call has a conv, but not both; they need to agree"
+                )
+            raise ValueError("conv.state is not the journal's conv_state; it needs to be that one")
+
+    def refuse_other_layer(self, request: Request) -> None:
+        ours = self.request
+        if request.kind != ours.kind:
+            raise ValueError(f"a makes the layer {request.kind!r}; it needs to be the journal's kind, {ours.kind!r}")
+        if request.key_heads != ours.key_heads:
+            raise ValueError(f"q has {request.key_heads} heads; it needs the journal's key_heads, {ours.key_heads}")
+
+
+def refuse_pending(
+    rules: IndexRules,
+    pools: Mapping[str, Tensor | None],
+    read: Tensor | None,
+    write: Tensor | None,
+    snapshots: Snapshots | None = None,
+    own: Records | None = None,
+) -> None:
+    """Raise if a call would touch a slot that is out of date, in any journal but its `own`. It synchronises."""
+    journals = [records for records in _alive if records is not own]
+    if not journals:
+        return
+    reads, writes, snapped = rules.touched(read, write, None if snapshots is None else snapshots.indices)
+    touched = dict.fromkeys(pools, reads | writes | snapped)
+    if snapshots is not None and snapshots.state is not None:
+        apart = {"snapshots.state": snapshots.state, "snapshots.conv_state": snapshots.conv_state}
+        pools, touched = {**pools, **apart}, dict.fromkeys(pools, reads | writes) | dict.fromkeys(apart, snapped)
+    for (label, pool), records in itertools.product(pools.items(), journals):
+        for theirs in (records.state, records.taps):
+            if pool is None or theirs is None or theirs.device != pool.device:
+                continue
+            view, other = (Checker(label, x).view(label, x, x.shape) for x in (pool, theirs))
+            behind = records.pending.nonzero()[:, 0].tolist() if pools_overlap(view, other) else []
+            for slot, _ in shared_slots(view, sorted(touched[label]), other, behind):
+                raise ValueError(
+                    f"slot {slot} of {label} has tokens pending in a journal; it needs a flush or a reset first"
+                )
+
+
+def _is_same_view(given: object, pool: Tensor | None) -> bool:
+    def facts(x: Tensor) -> tuple[object, ...]:
+        return x.data_ptr(), x.shape, x.stride(), x.dtype, x.device
+
+    return (
+        isinstance(given, Tensor) and given.layout == torch.strided and pool is not None and facts(given) == facts(pool)
+    )
