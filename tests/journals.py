@@ -31,7 +31,7 @@ class Journalled:
         """For each slot, its exact state and taps before each token that can be taken back."""
 
     def arguments(self, slots, tokens=None):
-        """`tokens` is None for `[B]`, a number for `[B, T]`, or a list for `cu_seqlens`, with a spare token each end."""
+        """`tokens` is None for `[B]`, a number for `[B, T]`, or a list for `cu_seqlens`, with two tokens to spare."""
         self.calls += 1
         ragged = isinstance(tokens, list)
         rows, shape = (1, (sum(tokens) + 2,)) if ragged else (len(slots), () if tokens is None else (tokens,))

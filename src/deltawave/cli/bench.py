@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from deltawave.cli import bench_prefill, options
+from deltawave.cli import bench_journal, bench_prefill, options
 from deltawave.cli.options import GateKind, StateLayout, StateType
 from deltawave.cli.printing import print_json, print_table, progress_bar
 from deltawave.compiler.ir import DType
+from deltawave.kernels.journal.records import MAX_DEPTH
 from deltawave.tuning.plot import check_plottable, plot
 from deltawave.tuning.shapes import BATCHES, MODELS, STATES, SUITES, Shape, expand, layer
 
@@ -50,11 +51,20 @@ def bench(
         list[str] | None,
         typer.Option(metavar="ROWSxTOKENS", help="With --prefill; may be repeated. By default 1x8192, 8x1024, 1x512."),
     ] = None,
+    journal: Annotated[bool, typer.Option("--journal", help="Decode with a journal, over whole cycles.")] = False,
+    tokens: Annotated[int | None, typer.Option(min=1, help="With --journal: a row's in a step. By default 1.")] = None,
+    accepted: Annotated[int | None, typer.Option(min=1, help="Of those, how many stay. By default all.")] = None,
+    depth: Annotated[int | None, typer.Option(min=1, max=MAX_DEPTH, help="The journal's. By default 16.")] = None,
 ) -> None:
     """Check decode or prefill against the reference, then time it beside each installed peer."""
     options.check_operation(
-        prefill, of_prefill={"--prompts": prompts}, of_decode={"--batch": batch, "--plot": plot_path}
+        prefill,
+        of_prefill={"--prompts": prompts},
+        of_decode={"--batch": batch, "--plot": plot_path, "--journal": journal},
     )
+    if journal and plot_path:
+        raise ValueError("--plot is given with --journal, where nothing reads it")
+    counts = bench_journal.parse_counts(journal, tokens, accepted, depth)
     sizes = [bench_prefill.parse_prompts(text) for text in prompts or ()]
     layers = _layers(preset, gate, heads, dims)
     layers = [
@@ -68,10 +78,12 @@ def bench(
 
     runtime = open_device(device)
     states = [DType(choice.value) for choice in state] if state else [DType.F32] if prefill else STATES
+    settings = {"rounds": rounds, "config": config, "peers": peers}
     if prefill:
-        settings = {"rounds": rounds, "config": config, "peers": peers}
         return bench_prefill.run(runtime, expand(layers, states, [1]), sizes, as_json=as_json, **settings)
     shapes = expand(layers, states, batch or (BATCHES if runtime.target.is_gpu else _CPU_BATCHES))
+    if journal:
+        return bench_journal.run(runtime, shapes, counts, as_json=as_json, **settings)
     for shape in shapes:
         refuse_too_large(shape, runtime)
     results = []

@@ -58,6 +58,29 @@ class Prompts:
         return f"{self.shape.case} {self.shape.heads} prefill {self.rows} x {self.length}"
 
 
+@dataclass(frozen=True)
+class Steps:
+    """A layer with a journal. Each step gives a row `tokens`, and takes back all but the `accepted`."""
+
+    shape: Shape
+    tokens: int = 1
+    accepted: int = 1
+    depth: int = 16
+
+    @property
+    def period(self) -> int:
+        """The steps from one fold to the next."""
+        return (self.depth - self.tokens) // self.accepted + 1
+
+    @property
+    def by_token(self) -> Shape:
+        """With a row, and so a slot, for each token."""
+        return replace(self.shape, batch=self.shape.batch * self.tokens)
+
+    def __str__(self) -> str:
+        return f"{self.shape} with a journal"
+
+
 def layer(kind: Kind, key_heads: int, value_heads: int, key_dim: int = 128, value_dim: int = 128) -> Shape:
     request = Request(kind, key_heads, value_heads, key_dim, value_dim, F32)
     return Shape(request, activation="sigmoid" if kind == "kda" else "silu")

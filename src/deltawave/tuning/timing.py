@@ -18,13 +18,15 @@ _FLUSH_BYTES = 256 << 20
 _CPU_TURN_SECONDS = 0.03
 
 
-def race(runtime: Runtime, workload: Timed, arms: Mapping[str, Arm], rounds: int) -> dict[str, float]:
-    """Each arm's median time for one call, in microseconds."""
+def race(
+    runtime: Runtime, workload: Timed, arms: Mapping[str, Arm], rounds: int, *, whole: bool = False
+) -> dict[str, float]:
+    """Each arm's median time for one call, in microseconds. With `whole`, even a CPU's rounds make every call."""
     numbers = itertools.cycle(range(workload.count))  # Shared, so that each call gets the set that has waited longest.
     turns = {}
     for name, arm in arms.items():
         calls = workload.count
-        if not runtime.target.is_gpu:  # A slow peer would take seconds to go through every set.
+        if not (runtime.target.is_gpu or whole):  # A slow peer would take seconds to go through every set.
             once = runtime.time(functools.partial(_run, arm, numbers, 1))
             calls = max(1, min(calls, round(_CPU_TURN_SECONDS / once)))
         turns[name] = runtime.record(functools.partial(_run, arm, numbers, calls)), calls

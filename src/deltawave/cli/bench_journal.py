@@ -1,0 +1,64 @@
+"""`deltawave bench --journal`."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from deltawave.cli.printing import print_json, print_table, progress_bar
+from deltawave.tuning.shapes import Shape, Steps
+
+if TYPE_CHECKING:
+    from deltawave.runtime.interface import Runtime
+
+
+def parse_counts(journal: bool, tokens: int | None, accepted: int | None, depth: int | None) -> tuple[int, int, int]:
+    """The tokens of a step, those accepted, and the depth."""
+    for flag, given in (("--tokens", tokens), ("--accepted", accepted), ("--depth", depth)):
+        if given and not journal:
+            raise ValueError(f"{flag} is given without --journal, where nothing reads it")
+    tokens, depth = tokens or Steps.tokens, depth or Steps.depth
+    if tokens > depth:
+        raise ValueError(f"--tokens is {tokens}; it needs to be at most --depth, {depth}")
+    if (accepted := accepted or tokens) > tokens:
+        raise ValueError(f"--accepted is {accepted}; it needs to be at most --tokens, {tokens}")
+    return tokens, accepted, depth
+
+
+def run(
+    runtime: Runtime, shapes: Sequence[Shape], counts: tuple[int, int, int], *, as_json: bool, **settings: Any
+) -> None:
+    from deltawave.tuning.journal.bench import measure, report
+    from deltawave.tuning.workload import refuse_too_large
+
+    all_steps, results = [Steps(shape, *counts) for shape in shapes], []
+    for steps in all_steps:
+        refuse_too_large(steps.by_token, runtime)
+    with contextlib.redirect_stdout(sys.stderr), progress_bar() as progress:  # Some peers print as they compile.
+        task = progress.add_task("", total=len(all_steps))
+        for done, steps in enumerate(all_steps):
+            progress.update(task, description=str(steps), completed=done, refresh=True)
+            results.append(measure(runtime, steps, **settings))
+    document = report(runtime, results)
+    print_json(document) if as_json else _print(document, all_steps)
+
+
+def _print(document: dict[str, Any], all_steps: Sequence[Steps]) -> None:
+    threads, first = f", {document['threads']} threads" if "threads" in document else "", all_steps[0]
+    drafts = f" of {first.tokens} tokens, {first.accepted} accepted" * (first.tokens > 1)
+    print(f"A journal of depth {first.depth} on {document['device']}{threads}: microseconds per step{drafts},")
+    print("on cold state, averaged over whole cycles. Every arm was checked.\n")
+    results = document["results"]
+    names = [name for name in results[0]["peers"] if any(result["peers"][name]["us"] for result in results)]
+    rows = []
+    for steps, result in zip(all_steps, results, strict=True):
+        others = result["us_without_journal"], *(result["peers"][name]["us"] for name in names)
+        times = ("-" if us is None else f"{us:.2f} ({us / result['us']:.2f}x)" for us in others)
+        rows.append([steps.shape.case, steps.shape.heads, str(steps.shape.batch), f"{result['us']:.2f}", *times])
+    without = "with snapshots" if first.tokens > 1 else "no journal"
+    print_table(["case", "heads", "batch", "time", without, *names], rows, left=2)
+    statuses = (f"{name}: {x['status']}" for result in results for name, x in result["peers"].items() if not x["us"])
+    for line in dict.fromkeys(statuses):
+        print(line)

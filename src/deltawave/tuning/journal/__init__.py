@@ -1,0 +1,1 @@
+"""The benchmark of decode with a journal, and of speculative verification."""
