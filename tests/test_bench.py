@@ -8,9 +8,10 @@ import torch
 from deltawave.cli import main
 from deltawave.compiler.ir import BF16, F32
 from deltawave.tuning import bench, timing, workload
+from deltawave.tuning.journal.workload import Cycles
 from deltawave.tuning.peers import cpu as cpu_peers
 from deltawave.tuning.peers.common import Unavailable, load
-from deltawave.tuning.shapes import BATCHES, MODELS, STATES, SUITES, expand, layer
+from deltawave.tuning.shapes import BATCHES, MODELS, STATES, SUITES, Steps, expand, layer
 from deltawave.tuning.timing import race
 from deltawave.tuning.workload import Arm, Workload
 
@@ -119,3 +120,38 @@ def test_presets_with_unusual_gates_pass_their_check(backend, name):
     shape = MODELS[name].with_request(state=BF16, conv=True, norm=True)
     work = Workload(shape, backend.device, 4)
     assert work.check(work.ours()) <= 4e-3
+
+
+@pytest.mark.parametrize("flags", [[], ["--tokens", "4", "--accepted", "3", "--conv", "--norm"]], ids=str)
+def test_a_journal_is_checked_and_timed_beside_decode_without_one(capsys, flags):
+    assert main([*SMALL, "--journal", "--depth", "7", *flags, "--json"]) == 0
+    (result,) = json.loads(capsys.readouterr().out)["results"]
+    assert (result["depth"], result["tokens"]) == (7, 4 if flags else 1)
+    assert result["error"] < 4e-3
+    assert min(result["us"], result["us_without_journal"]) > 0
+
+
+@pytest.mark.parametrize(("tokens", "accepted"), [(1, 1), (4, 3), (5, 2)])
+def test_a_cycle_has_one_fold_and_an_arm_that_forgets_its_flush_is_caught(cpu, tokens, accepted):
+    work = Cycles(Steps(layer("gdn", 1, 1, 8, 8), tokens, accepted), "cpu")
+    arm, folds = work.journalled(), 0
+    for number in [*range(0, work.count, work.slot_sets)] * 3:
+        before = work.state.clone()
+        arm.call(number)
+        folds += not torch.equal(before, work.state)
+    assert folds == 2
+    with pytest.raises(workload.WrongResult, match="the state differs"):
+        work.check(Arm(arm.call))
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--tokens", "4"], "--tokens is given without --journal"),
+        (["--journal", "--tokens", "17"], "at most --depth, 16"),
+        (["--journal", "--accepted", "2"], "at most --tokens, 1"),
+    ],
+)
+def test_flags_that_do_not_go_with_a_journal(capsys, flags, message):
+    assert main([*SMALL, *flags]) != 0
+    assert message in capsys.readouterr().err

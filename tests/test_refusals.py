@@ -53,7 +53,6 @@ VALUE_ERRORS = {
     "norm.activation is 'relu'": changed("norm", activation=lambda call: "relu"),
     "norm.eps is -1": changed("norm", eps=lambda call: -1),
     r"norm.weight has shape \[256\]": changed("norm", weight=lambda call: torch.zeros(256)),
-    "cu_seqlens is given; conv and norm need one token": lambda call: {"cu_seqlens": torch.arange(3)},
 }
 TYPE_ERRORS = {
     "q is None; it needs to be a torch.Tensor": lambda call: {"q": None},
@@ -86,11 +85,6 @@ def test_a_bad_argument_is_refused_even_after_a_good_call(simulator, message):
         dw.decode(**call | (VALUE_ERRORS | TYPE_ERRORS)[message](call))
     assert all_same_bits(pools_of(call).values(), before)
     assert gc.isenabled()
-
-
-def test_several_tokens_with_a_conv(cpu):
-    with pytest.raises(ValueError, match="q has 2 tokens per row; conv and norm need one"):
-        dw.decode(**make_call(cpu, tokens=(2,), conv=4))
 
 
 @pytest.mark.filterwarnings("ignore:Accessing the data pointer of FakeTensor")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import functools
 import math
 from dataclasses import replace
@@ -17,8 +18,8 @@ from deltawave.kernels.journal.spec import JournalSpec
 from deltawave.kernels.request import Request
 from deltawave.kernels.spec import Spec
 
-FEW_HEADS = 128
-"""Up to this many heads in a call, each has a processor to itself, and takes a large workgroup."""
+_BAND_HEADS = 128, 1024
+"""A call's heads, rows times Hv: up to one for each processor, up to as many as run at once, or more."""
 
 _HEAD_SIZE = 128, 128
 _BLOCKS = 4, 2, 1
@@ -26,21 +27,29 @@ _COALESCED_BYTES = 64
 
 
 class Defaults(NamedTuple):
-    """Ids for few heads and for many. All of one state's have the same WTK and columns, and so give the same bits."""
+    """Ids for each band of heads. All of one state's have the same WTK and columns, and so give the same bits."""
 
-    one_token: tuple[str, str]
-    several: tuple[str, str]
+    one_token: tuple[str, str, str]
+    several: tuple[str, str, str]
 
 
-# By the state's bytes per element. Measured on an H100, with `benchmarks/journal_sweep.py`.
+# By the state's bytes per element. Measured on an H100.
 _DEFAULTS = {
     2: Defaults(
-        ("nw8_wtk8_bpv2+prefetch=all", "nw4_wtk8_bpv4+prefetch=state"),
-        ("nw8_wtk8_bpv2+prefetch=all", "nw4_wtk8_bpv4+prefetch=state"),
+        ("nw8_wtk8_bpv2+prefetch=all", "nw4_wtk8_bpv4+prefetch=all", "nw4_wtk8_bpv4+prefetch=state"),
+        ("nw8_wtk8_bpv2+prefetch=all", "nw4_wtk8_bpv4+prefetch=all", "nw4_wtk8_bpv4+prefetch=state"),
     ),
     4: Defaults(
-        ("nw16_wtk8_bpv1+interleave_cols+prefetch=all", "nw4_wtk8_bpv4+interleave_cols+prefetch=state"),
-        ("nw16_wtk8_bpv1+interleave_cols+prefetch=all", "nw4_wtk8_bpv4+interleave_cols+prefetch=state"),
+        (
+            "nw16_wtk8_bpv1+interleave_cols+prefetch=all",
+            "nw4_wtk8_bpv4+interleave_cols+prefetch=all",
+            "nw4_wtk8_bpv4+interleave_cols+prefetch=state",
+        ),
+        (
+            "nw16_wtk8_bpv1+interleave_cols+prefetch=all",
+            "nw4_wtk8_bpv4+interleave_cols+prefetch=all",
+            "nw4_wtk8_bpv4+interleave_cols+prefetch=state",
+        ),
     ),
 }
 
@@ -48,16 +57,19 @@ _DEFAULTS = {
 @functools.cache
 def choose_journal(
     request: Request, target: Target, depth: int, output: DType, *, several: bool, pin: str | None = None
-) -> tuple[JournalSpec, JournalSpec]:
-    """For few heads, and for many."""
+) -> tuple[JournalSpec, ...]:
+    """A spec for each band."""
     recurrence = replace(request, conv=False, norm=False)
     if pin in (None, AUTO):
         defaults = _DEFAULTS[request.state.size]
         configs = [_adapted(parse_id(x), recurrence, target) for x in defaults[several]]
     else:
-        configs = [parse_id(str(pin))] * 2
-    few, many = (_fitted(resolve(recurrence, target, x)[0], request, depth, output, several) for x in configs)
-    return few, many
+        configs = [parse_id(str(pin))] * (len(_BAND_HEADS) + 1)
+    return tuple(_fitted(resolve(recurrence, target, x)[0], request, depth, output, several) for x in configs)
+
+
+def band_of(heads: int) -> int:
+    return bisect.bisect_left(_BAND_HEADS, heads)
 
 
 def _adapted(measured: Config, request: Request, target: Target) -> Config:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from deltawave.dispatch.journal import FEW_HEADS, choose_journal
+from deltawave.dispatch.journal import band_of, choose_journal
 from deltawave.dispatch.select import check_cpu_pin, choose, for_batch
 from deltawave.kernels.journal.launches import journal_launch
 from deltawave.kernels.journal.spec import JournalSpec
@@ -83,24 +83,23 @@ def _in_gpu_stages(call: Arrangement, signature: LayerSignature, pin: str | None
 
 
 def _with_journal(call: Arrangement, dense: LayerSignature, pin: str | None) -> Plan:
-    """Dense inputs have kernels for one token and for several, for few heads and for many. Others share one."""
+    """Dense inputs have a kernel for one token and one for several, in each band of heads. Others share one."""
     request, target = dense.request, call.runtime.target
 
-    def member(signature: LayerSignature, many_heads: bool) -> tuple[LayerSignature, JournalSpec | None]:
+    def bands(signature: LayerSignature) -> list[tuple[LayerSignature, JournalSpec | None]]:
         if not target.is_gpu:
-            return signature, None
+            return [(signature, None)]
         layer = request, target, dense.depth, call.views["out"].dtype
-        return signature, choose_journal(*layer, several=signature.tokens != "one", pin=pin)[many_heads]
+        return [(signature, spec) for spec in choose_journal(*layer, several=signature.tokens != "one", pin=pin)]
 
     several = _for_several(dense)
-    general = member(replace(several, operands=call.operands(dense=False)), True)
+    chosen = general = bands(replace(several, operands=call.operands(dense=False)))[-1]
     if call.runtime.compiles_ahead:
-        family = [*(member(x, many_heads) for x in (dense, several) for many_heads in (False, True)), general]
-        call.runtime.load([journal_launch("decode", *x, target)[0] for x in family])
-    chosen = member(
-        dense if _has_one_token(call, dense) else several, call.rules.rows * request.value_heads > FEW_HEADS
-    )
-    kernel, per_row = journal_launch("decode", *(chosen if call.is_dense else general), target)
+        call.runtime.load([journal_launch("decode", *x, target)[0] for x in (*bands(dense), *bands(several), general)])
+    if call.is_dense:
+        band = band_of(call.rules.rows * request.value_heads) if target.is_gpu else 0
+        chosen = bands(dense if _has_one_token(call, dense) else several)[band]
+    kernel, per_row = journal_launch("decode", *chosen, target)
     return Plan(call, [(kernel, per_row * grid_rows(dense, call.rules.rows))])
 
 

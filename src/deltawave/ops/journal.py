@@ -124,7 +124,7 @@ class Journal:
         records = self._records
         tensors = [records.state, records.taps, indices, counts, *records.tensors.values()]
         plan, addresses = plans.find(tensors, (job, records.null_slot), lambda: _plan(job, records, indices, counts))
-        if indices is not None and (validate or records.state.is_cpu):
+        if indices is not None and (validate or plan.reads_indices):
             rows = plan.rules.slots_of("indices", indices, distinct=job != "reset")
             if counts is not None:
                 _check_counts(rows, counts.tolist(), records.revocable[list(rows.values())].tolist())

@@ -76,12 +76,12 @@ class Plan:
         self._launches = [call.runtime.bind(kernel, grid, scalars, sizes) for kernel, grid in launches if grid]
         spans = (-(-call.views[name].span // _LINE_BYTES) * _LINE_BYTES for name in call.workspace)
         *self._workspace_offsets, self._workspace_bytes = itertools.accumulate(spans, initial=0)
-        self.rules, self._reads_indices = call.rules, not call.runtime.target.is_gpu
+        self.rules, self.reads_indices = call.rules, not call.runtime.target.is_gpu
         self._out = call.out_shape, call.out_dtype, torch.device(call.runtime.device)
 
     def run(self, addresses: list[int], out: Tensor | None, indices: tuple[Any, ...], validate: bool) -> Tensor:
         """`addresses` starts with that of `out`, if there is one."""
-        if validate or self._reads_indices:
+        if validate or self.reads_indices:
             self.rules.check(*indices, races=validate)
         if out is None:
             shape, dtype, device = self._out

@@ -127,7 +127,7 @@ def _prefetch(spec: JournalSpec, head: Head, guess: Row) -> None:
         return
     count, record = records.cursor.load(mask=guess.live, hint="uncached"), thread_id()
     if head.args.signature.tokens != "ragged":
-        with prefetching():
+        with when(length_of(guess) > 0), prefetching():
             BlockInputs(spec, head, guess, 0)
     with when(record < count):
         for name, size in spec.record_sizes.items():

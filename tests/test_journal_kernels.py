@@ -1,0 +1,82 @@
+"""The journal's kernels: that they compile for every kind of target, and that their races would be seen."""
+
+import pytest
+import torch
+from backends import fresh
+from journals import Journalled
+from layers import BF16, F32, padded
+
+import deltawave as dw
+from deltawave.compiler.codegen import compile_kernel
+from deltawave.compiler.simulator import KernelFault
+from deltawave.compiler.targets import GPU_TARGETS
+from deltawave.compiler.tensor import Tensor
+from deltawave.dispatch.journal import choose_journal
+from deltawave.kernels.journal.gpu import kernels
+from deltawave.runtime.devices import running_on
+from deltawave.runtime.simulator import SimulatorRuntime
+
+
+class Recorder(SimulatorRuntime):
+    """It keeps the kernels, and runs none."""
+
+    def _bind(self, *arguments):
+        return lambda addresses: None
+
+
+def kernels_of(arch, rows=5, depth=16, **layer):
+    recorder = Recorder(GPU_TARGETS[arch])
+    recorder.compiles_ahead = False
+    with running_on(recorder):
+        model = Journalled(recorder, depth, slots=1, heads=(1, 32), inputs=BF16, conv=4, norm="silu", **layer)
+        for tokens in (None, 4):
+            dw.decode(**(call := model.arguments([0] * rows, tokens)))
+        model.journal.rollback(call["read_indices"], call["read_indices"])
+        model.journal.reset(call["read_indices"])
+        model.journal.flush()
+    return list(recorder._loaded)
+
+
+@pytest.mark.parametrize(("arch", "state"), [("gfx950", BF16), ("gfx950", F32), ("gfx1201", BF16)], ids=str)
+def test_amd_kernels_link_without_scratch(arch, state):
+    for kernel in kernels_of(arch, state=state, dims=(128, 128)):
+        assert b".private_segment_fixed_size: 0\n" in compile_kernel(kernel, assembly=True)
+    assert compile_kernel(kernel).startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
+def test_nvidia_kernels_count_arrivals_with_a_wrapping_increment(arch):
+    assert b"global.inc.u32" in compile_kernel(kernels_of(arch, state=BF16)[1])
+
+
+@pytest.mark.parametrize(
+    ("arch", "kind", "dims", "depth"), [("gfx942", "gdn", (256, 512), 8), ("sm_90", "kda", (24, 40), 61)], ids=str
+)
+def test_the_bound_on_shared_memory_holds(arch, kind, dims, depth):
+    """The first leaves room for fewer than four tokens in a block."""
+    model = Journalled(Recorder(GPU_TARGETS[arch]), slots=1, heads=(1, 32), kind=kind, dims=dims, conv=4)
+    request = model.journal._records.request
+    spec = choose_journal(request, GPU_TARGETS[arch], depth, request.state, several=True)[1]
+    assert kernels_of(arch, depth=depth, kind=kind, dims=dims)[1].shared_bytes <= spec.shared_bytes(request)
+
+
+def test_the_simulator_catches_new_keys_that_do_not_wait_for_the_last_reader(simulator, monkeypatch):
+    model = Journalled(simulator, depth=3, dims=(16, 24))
+    arrive = Tensor.arrive
+    monkeypatch.setattr(Tensor, "arrive", lambda self, expected, mask: ~arrive(self, expected, mask=mask))
+    monkeypatch.setattr(kernels, "decode_kernel", kernels.decode_kernel.__wrapped__)
+    model.decode([0], 3)
+    with pytest.raises(KernelFault, match=r"race: .* writes keys where .* reads keys"):
+        model.decode([0], 3)
+
+
+def test_after_the_first_call_no_batch_or_length_compiles(hardware, monkeypatch):
+    runtime = fresh(hardware)
+    with running_on(runtime):
+        model = Journalled(runtime, slots=300, dims=(16, 16), inputs=BF16)
+        model.decode([0])
+        monkeypatch.setattr(runtime, "_load", lambda kernel: pytest.fail(f"{kernel.name} was compiled"))
+        for rows in (2, 40, 300):
+            for tokens in (None, 1, 3):
+                model.decode(list(range(rows)), tokens)
+        model.decode([1], v=padded(torch.randn(1, 4, 16, device=runtime.device).bfloat16(), step=2))
