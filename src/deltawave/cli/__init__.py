@@ -7,11 +7,13 @@ from collections.abc import Sequence
 
 import typer
 
-from deltawave.cli import bench, compile, configs, explain, isa, tune
+from deltawave.cli import bench, compile, configs, explain, isa, logic, tune
+from deltawave.cli.printing import print_error
 
 app = typer.Typer(help="The gated delta rule on GPUs and CPUs.", add_completion=False, pretty_exceptions_enable=False)
 for command in (bench.bench, explain.explain, configs.configs, compile.compile, tune.tune, isa.isa):
     app.command()(command)
+app.add_typer(logic.app, name="logic")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -27,5 +29,5 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if not is_usage and not isinstance(error, ValueError | OSError | RuntimeError | MemoryError):
             raise
         message = getattr(error, "format_message", error.__str__)() or type(error).__name__
-        print("deltawave:", " ".join(message.split()), file=sys.stderr)
+        print_error(" ".join(message.split()))
         return 2 if is_usage else 1

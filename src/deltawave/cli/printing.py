@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -17,6 +18,17 @@ from deltawave.kernels.config import Config
 
 def print_json(document: object) -> None:
     print(json.dumps(document, indent=2))
+
+
+def printable(text: str) -> str:
+    """A user's text, with whatever would steer a terminal, break the line or fail to encode written as an escape."""
+    shown = text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    encoding = sys.stdout.encoding or "utf-8"
+    return shown.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def print_error(message: str) -> None:
+    print("deltawave:", printable(message), file=sys.stderr)
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]], *, left: int = 1) -> None:

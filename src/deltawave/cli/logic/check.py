@@ -1,0 +1,85 @@
+"""`deltawave logic check`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, NamedTuple
+
+import typer
+
+from deltawave.cli import options
+from deltawave.cli.logic.common import UNREADABLE, Jobs, counted, error_entry, exit_if_unreadable, gather
+from deltawave.cli.printing import print_error, print_json, printable
+from deltawave.logic import Difference, LogicError
+from deltawave.logic.comparison import PINNED
+from deltawave.logic.trees import check_each, check_pairs
+
+_STRICT = "Count notes as differences, such as a key that only one side's defaults pin."
+
+
+class _Verdict(NamedTuple):
+    name: str
+    differences: list[Difference]
+    notes: list[Difference]
+
+
+def check(
+    a: Annotated[Path, typer.Argument(metavar="A", help="A logic file, or a tree of them.")],
+    b: Annotated[Path, typer.Argument(metavar="B", help="Another.")],
+    strict: Annotated[bool, typer.Option("--strict", help=_STRICT)] = False,
+    jobs: Jobs = None,
+    as_json: options.Json = False,
+) -> None:
+    """Tell whether A and B mean the same. The status is 0 if they do, 1 if they differ, and 2 if one is unreadable."""
+    with exit_if_unreadable():
+        pairs, only_in_a, only_in_b = check_pairs(a, b)
+        results = gather("Checking", check_each(pairs, jobs), len(pairs))
+    verdicts: list[_Verdict] = []
+    errors: list[LogicError] = []
+    for pair, result in results:
+        if isinstance(result, tuple):
+            errors += result
+        else:
+            differences = [each for each in result if strict or not each.note]
+            verdicts.append(_Verdict(pair.name, differences, [] if strict else [each for each in result if each.note]))
+    different = sum(bool(verdict.differences) for verdict in verdicts)
+    status = UNREADABLE if errors else int(bool(different or only_in_a or only_in_b))
+
+    if as_json:
+        files = [
+            {"name": name, "differences": [*map(asdict, differences)], "notes": [*map(asdict, notes)]}
+            for name, differences, notes in verdicts
+        ]
+        lone = {"only_in_a": only_in_a, "only_in_b": only_in_b}
+        print_json({"equivalent": not status, "files": files, **lone, "errors": [*map(error_entry, errors)]})
+    elif verdicts or a.is_dir():
+        for side, names in ((a, only_in_a), (b, only_in_b)):
+            for name in names:
+                print(printable(f"{name}: only in {side}"))
+        for verdict in verdicts:
+            for line in _lines(verdict):
+                print(printable(line))
+        counts = {
+            "equivalent": len(verdicts) - different,
+            "different": different,
+            "on one side only": len(only_in_a) + len(only_in_b),
+            "unreadable": len(pairs) - len(verdicts),
+        }
+        print(", ".join(f"{counted(count, 'file')} {what}" for what, count in counts.items() if count))
+    for error in errors:
+        print_error(str(error))
+    raise typer.Exit(status)
+
+
+def _lines(verdict: _Verdict) -> Iterator[str]:
+    if verdict.differences or verdict.notes:
+        yield verdict.name
+    yield from (f"  {difference}" for difference in verdict.differences)
+    yield from (f"  note: {note}" for note in verdict.notes if note.note != PINNED)
+    for side in "AB":
+        if keys := [
+            str(note.key) for note in verdict.notes if note.note == PINNED and (note.a is None) == (side == "B")
+        ]:
+            yield f"  note: only {side}'s defaults pin {counted(len(keys), 'key')}: {', '.join(keys)}"

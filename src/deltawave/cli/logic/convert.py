@@ -1,0 +1,80 @@
+"""`deltawave logic convert`."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from deltawave.cli import options
+from deltawave.cli.logic.common import Jobs, counted, error_entry, gather
+from deltawave.cli.printing import print_error, print_json, printable
+from deltawave.logic import Converted, LogicError
+from deltawave.logic.conversion import Recipe
+from deltawave.logic.formats import Format
+from deltawave.logic.trees import Pair, conversion_pairs, convert_each
+
+_DEFAULTS = "Take DefaultSolution from this dict file, and strip the solutions against it as upstream does."
+_FACTOR = (
+    "Move the commonest value of each key that all solutions state into DefaultSolution. "
+    "Upstream's loader reads the result correctly, but its merge tool may not."
+)
+
+
+def convert(
+    source: Annotated[Path, typer.Argument(metavar="SRC", help="A logic file, or a tree of them.")],
+    output: Annotated[str | None, typer.Option("--output", "-o", metavar="DST", help="Where to write.")] = None,
+    in_place: Annotated[bool, typer.Option("--in-place", help="Replace the sources.")] = False,
+    to: Annotated[Format, typer.Option(help="The format to write.")] = Format.DICT,
+    defaults: Annotated[Path | None, typer.Option(metavar="FILE", help=_DEFAULTS)] = None,
+    factor: Annotated[bool, typer.Option("--factor", help=_FACTOR)] = False,
+    jobs: Jobs = None,
+    as_json: options.Json = False,
+) -> None:
+    """Convert between the list and dict formats. Each result is read back and checked before it is written."""
+    if bool(output) == in_place:
+        raise ValueError("give either -o DST or --in-place")
+    destination = Path(output) if output else None
+    if output and output.endswith(("/", os.sep)) and not source.is_dir():
+        destination = Path(output, source.name)
+    recipe = Recipe.of(to, defaults, factor)
+    pairs = conversion_pairs(source, destination)
+    results = gather("Converting", convert_each(recipe, pairs, jobs), len(pairs))
+
+    done = [(pair, result) for pair, result in results if isinstance(result, Converted)]
+    errors = [result for _, result in results if isinstance(result, LogicError)]
+    before, after = sum(each.lines_before for _, each in done), sum(each.lines_after for _, each in done)
+    if as_json:
+        files = [_entry(*each) for each in done]
+        print_json(
+            {"files": files, "errors": [*map(error_entry, errors)], "lines_before": before, "lines_after": after}
+        )
+    elif done:
+        width = len(str(max(before, after)))
+        for pair, each in done:
+            print(_lines(each.lines_before, each.lines_after, width), printable(pair.name) + _remarks(each))
+        print(_lines(before, after, width), f"in total, for {len(done)} of {counted(len(pairs), 'file')}")
+    for error in errors:
+        print_error(str(error))
+    if errors:
+        raise typer.Exit(1)
+
+
+def _entry(pair: Pair, result: Converted) -> dict[str, Any]:
+    return {"source": str(pair.a), "destination": str(pair.b), **asdict(result)}
+
+
+def _lines(before: int, after: int, width: int) -> str:
+    return f"{before:{width}} -> {after:{width}} lines {after / before - 1:+5.0%} "
+
+
+def _remarks(result: Converted) -> str:
+    remarks = [] if result.written else ["unchanged"]
+    if result.pinned_keys:
+        remarks.append(f"{counted(result.pinned_keys, 'key')} newly pinned")
+    if result.dropped_comments:
+        remarks.append(f"{counted(result.dropped_comments, 'inner comment')} dropped")
+    return f" ({'; '.join(remarks)})" if remarks else ""

@@ -1,0 +1,75 @@
+"""Finding the logic files of a tree, and replacing one safely."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import stat
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+
+_SUFFIXES = (".yaml", ".yml")
+
+
+def real(path: Path) -> Path:
+    """`Path.resolve`, but a loop of links is left for `open` to report."""
+    return Path(os.path.realpath(path))
+
+
+def find_files(root: Path) -> list[Path]:
+    """Relative to `root`, and without hidden ones. A folder that cannot be listed is among them, to fail by name."""
+    return [path.relative_to(root) for path in _walk(root, frozenset())]
+
+
+def _walk(folder: Path, ancestors: frozenset[Path]) -> Iterator[Path]:
+    if real(folder) in ancestors:  # A link back up the tree.
+        return
+    try:
+        entries = sorted(entry for entry in folder.iterdir() if not entry.name.startswith("."))
+        folders = {entry for entry in entries if entry.is_dir()}
+    except PermissionError:
+        yield folder
+        return
+    for entry in entries:
+        if entry in folders:
+            yield from _walk(entry, ancestors | {real(folder)})
+        elif entry.suffix.lower() in _SUFFIXES and not entry.is_fifo():  # A pipe would wait for ever.
+            yield entry
+
+
+def replace_file(path: Path, content: bytes) -> bool:
+    """Atomically, unless it holds `content` already. A link stays a link, and a file keeps its mode and owner."""
+    old = path.stat() if path.exists() else None
+    if old and not stat.S_ISREG(old.st_mode):
+        raise OSError(errno.EINVAL, "Not a regular file", str(path))
+    if old and old.st_size == len(content) and path.read_bytes() == content:
+        return False
+    target = real(path)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    temporary = target.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        with temporary.open("x+b") as file:
+            if old:
+                _copy_permissions(old, temporary)
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())  # Or a power cut could leave the new name on an empty file.
+            file.seek(0)
+            if file.read() != content:
+                raise OSError(errno.EIO, "It does not read back as it was written")
+        temporary.replace(target)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
+    finally:
+        with contextlib.suppress(OSError):
+            temporary.unlink()
+    return True
+
+
+def _copy_permissions(old: os.stat_result, path: Path) -> None:
+    if hasattr(os, "chown"):
+        with contextlib.suppress(OSError):  # Only root may give a file away.
+            os.chown(path, old.st_uid, old.st_gid)
+    path.chmod(stat.S_IMODE(old.st_mode))

@@ -1,0 +1,114 @@
+"""The two formats. A list document is a dict document whose values are known by their positions."""
+
+from __future__ import annotations
+
+from enum import StrEnum
+from typing import Any
+
+from deltawave.logic.errors import Fault, Place
+from deltawave.logic.model import Logic
+from deltawave.logic.values import Parameters, Value, brief
+
+
+class Format(StrEnum):
+    DICT = "dict"
+    LIST = "list"
+
+
+VERSION = "MinimumRequiredVersion"
+POSITIONS = (
+    *(VERSION, "ScheduleName", "ArchitectureName", "DeviceNames", "ProblemType", "Solutions", "IndexOrder"),
+    *("ExactLogic", "RangeLogic", "TileSelectionIndices", "PerfMetric", "LibraryType", "DefaultSolution"),
+)
+KNOWN_KEYS = frozenset({*POSITIONS, "CUCount"})
+
+_LEADING_KEYS = ("SolutionIndex", "SolutionUID", "KernelNameMin", "SolutionNameMin")
+_CLASSIC = "this is rocBLAS's classic Tensile dialect, which is not supported"
+_CLASSIC_TYPES = ("DecisionTree", "Euclidean", "JSD", "Manhattan", "Random", "Ratio")
+
+
+def named_fields(document: Value) -> tuple[dict[Any, Any], dict[Any, Place]]:
+    """The document's values under their dict names, and where each stands in it."""
+    if isinstance(document, dict) and not KNOWN_KEYS.isdisjoint(document):
+        _refuse_classic_dict(document)
+        return document, {key: (key,) for key in document}
+    if isinstance(document, list) and document and isinstance(document[0], dict) and VERSION in document[0]:
+        _refuse_classic_list(document)
+        return _name_positions(document)
+    if document is None:
+        raise Fault(1, "the file is empty")
+    raise Fault((), f"not a logic file: it is neither a list that starts with {VERSION} nor a mapping with it")
+
+
+def to_document(logic: Logic, to: Format) -> object:
+    fields = _dict_document(logic)
+    if to is Format.DICT:
+        return fields
+    fields[VERSION] = {VERSION: logic.version}
+    if logic.cu_count is not None or logic.extras:
+        # UseKdTree belongs here. It is also the one place in a list where upstream passes over unknown keys.
+        fields["ArchitectureName"] = {"Architecture": logic.architecture, "CUCount": logic.cu_count} | logic.extras
+    # Older loaders pass over a list's defaults in silence, so each solution states them as well.
+    fields["Solutions"] = [_sorted(logic.resolved(position)) for position in range(len(logic.solutions))]
+    return [fields.get(key) for key in POSITIONS if key != "DefaultSolution" or logic.defaults]
+
+
+def _dict_document(logic: Logic) -> dict[str, Any]:
+    rows = logic.table and [[list(size), [solution, speed]] for size, solution, speed in logic.table]
+    return {
+        VERSION: logic.version,
+        "ScheduleName": logic.schedule,
+        "ArchitectureName": logic.architecture,
+        "CUCount": logic.cu_count,
+        "DeviceNames": logic.device_names,
+        "ProblemType": _sorted(logic.problem_type),
+        **({"DefaultSolution": _sorted(logic.defaults)} if logic.defaults else {}),
+        "Solutions": [{key: each[key] for key in _LEADING_KEYS if key in each} | each for each in logic.solutions],
+        "IndexOrder": logic.index_order,
+        "ExactLogic": rows,
+        "RangeLogic": logic.range_logic,
+        "TileSelectionIndices": logic.tile_selection,
+        **({"PerfMetric": logic.perf_metric} if logic.perf_metric else {}),
+        "LibraryType": logic.library_type.value,
+        **logic.extras,
+    }
+
+
+def _sorted(parameters: Parameters) -> Parameters:
+    return {key: parameters[key] for key in sorted(parameters, key=str)}
+
+
+def _name_positions(items: list[Any]) -> tuple[dict[Any, Any], dict[Any, Place]]:
+    if len(items) > len(POSITIONS):
+        raise Fault((len(POSITIONS),), f"the list has {len(items)} items; a logic file has 12 or 13")
+    fields: dict[Any, Any] = {}
+    places: dict[Any, Place] = {}
+    for position, (name, item) in enumerate(zip(POSITIONS, items, strict=False)):
+        is_group = name in (VERSION, "ArchitectureName") and isinstance(item, dict)
+        for key, value in item.items() if is_group else [(name, item)]:
+            place = (position, key) if is_group else (position,)
+            field = name if (name, key) == ("ArchitectureName", "Architecture") else key
+            if field in fields:
+                raise Fault(place, f"{field} is given twice")
+            fields[field], places[field] = value, place
+    return fields, places
+
+
+def _refuse_classic_list(items: list[Any]) -> None:
+    count = len(items)
+    if count < 9:
+        raise Fault((count - 1,), f"the list ends after {count} of its 12 items; is the file cut short?")
+    if count < 12:
+        raise Fault((count - 1,), f"{_CLASSIC} (or a file cut short): its {count} items end before the library type")
+    if not items[11] or items[11] in (True, "Fp16AltImpl", *_CLASSIC_TYPES):
+        raise Fault((11,), f"{_CLASSIC}: it has {brief(items[11])} where TensileLite has the library type")
+    if count > 12 and isinstance(items[12], str):
+        raise Fault((12,), f"{_CLASSIC}: it has the distance {brief(items[12])} where TensileLite has defaults")
+
+
+def _refuse_classic_dict(root: dict[Any, Any]) -> None:
+    kind = root.get("LibraryType")
+    if kind in _CLASSIC_TYPES or (kind == "Matching" and "ExactLogic" not in root):
+        raise Fault(("LibraryType",), f"{_CLASSIC}: its LibraryType is {kind}")
+    if "Fp16AltImpl" in root:
+        raise Fault(("Fp16AltImpl",), f"{_CLASSIC}: it has Fp16AltImpl at its root")

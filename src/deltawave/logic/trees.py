@@ -1,0 +1,134 @@
+"""Converting and checking a file or a whole tree. One file's failure never stops the others."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Generator, Iterable
+from pathlib import Path
+from typing import NamedTuple
+
+from deltawave.logic.comparison import Difference, compare
+from deltawave.logic.conversion import Converted, Draft, Recipe, draft
+from deltawave.logic.errors import LogicError
+from deltawave.logic.files import find_files, real
+from deltawave.logic.source import Source
+from deltawave.logic.workers import Failure, run_each
+
+
+class Pair(NamedTuple):
+    name: str
+    a: Path
+    b: Path
+
+
+def conversion_pairs(source: Path, destination: Path | None) -> list[Pair]:
+    """Each file and where it goes. With no destination, that is where it is."""
+    if not source.is_dir():
+        target = destination / source.name if destination and destination.is_dir() else destination
+        pairs = [Pair(str(source), source, target or source)]
+    else:
+        if destination and destination.exists() and not destination.is_dir():
+            raise ValueError(f"{source} is a folder, but {destination} is not")
+        if destination and real(source) in real(destination).parents:
+            raise ValueError(f"{destination} is inside {source}, where results would be taken for sources")
+        pairs = _pairs(find_files(source), source, destination or source)
+    if destination:
+        _refuse_collisions(pairs)
+    return pairs
+
+
+def check_pairs(a: Path, b: Path) -> tuple[list[Pair], list[str], list[str]]:
+    """The files that both sides have, and the names of those only in `a` and only in `b`."""
+    for path in (a, b):
+        path.stat()
+    if a.is_dir() != b.is_dir():
+        raise ValueError(f"of {a} and {b} only one is a folder; give two files or two folders")
+    if not a.is_dir():
+        return [Pair(str(b), a, b)], [], []
+    in_a, in_b = set(find_files(a)), set(find_files(b))
+    pairs = _pairs(sorted(in_a | in_b), a, b)
+    # A folder that cannot be listed is not missing: it is paired, so that it fails as unreadable.
+    lone = {name for name in in_a ^ in_b if not (a / name).is_dir() or not (b / name).is_dir()}
+    shared = [pair for pair in pairs if Path(pair.name) not in lone]
+    return shared, sorted(map(str, lone & in_a)), sorted(map(str, lone & in_b))
+
+
+def convert_each(recipe: Recipe, pairs: list[Pair], jobs: int | None) -> Generator[tuple[Pair, Converted | LogicError]]:
+    """Only this process writes, so a worker that is killed leaves nothing half done."""
+    with contextlib.closing(run_each(functools.partial(_draft, recipe), _largest_first(pairs), jobs)) as drafts:
+        for pair, result in drafts:
+            yield pair, _write(result, pair.b) if isinstance(result, Draft) else _as_logic_error(result, pair.a)
+
+
+def check_each(
+    pairs: list[Pair], jobs: int | None
+) -> Generator[tuple[Pair, list[Difference] | tuple[LogicError, ...]]]:
+    with contextlib.closing(run_each(_check, _largest_first(pairs), jobs)) as results:
+        for pair, result in results:
+            yield pair, result if isinstance(result, list | tuple) else (_as_logic_error(result, pair.a),)
+
+
+def _as_logic_error(failure: Failure, path: Path) -> LogicError:
+    if isinstance(failure, LogicError):
+        return failure
+    if isinstance(failure, OSError) and failure.strerror:
+        return LogicError(str(failure.filename or path), None, failure.strerror)
+    return LogicError(str(path), None, "out of memory" if isinstance(failure, MemoryError) else str(failure))
+
+
+def _pairs(names: Iterable[Path], a: Path, b: Path) -> list[Pair]:
+    if not (pairs := [Pair(str(name), a / name, b / name) for name in names]):
+        raise ValueError(f"there is no .yaml or .yml file in {a}")
+    return pairs
+
+
+def _refuse_collisions(pairs: list[Pair]) -> None:
+    sources = {real(pair.a) for pair in pairs}
+    writers: dict[Path, Path] = {}
+    for _, source, destination in pairs:
+        if real(destination) in sources:
+            raise ValueError(f"writing {destination} would replace a source; use --in-place for that")
+        if (other := writers.setdefault(real(destination), real(source))) != real(source):
+            raise ValueError(f"{other} and {source} would both be written to {real(destination)}")
+
+
+def _largest_first(pairs: list[Pair]) -> list[Pair]:
+    """Sizes span four orders of magnitude, and a large file that came last would run alone."""
+
+    def size(pair: Pair) -> int:
+        try:
+            return pair.a.stat().st_size
+        except OSError:
+            return 0
+
+    return sorted(pairs, key=size, reverse=True)
+
+
+def _draft(recipe: Recipe, pair: Pair) -> Draft:
+    return draft(recipe, pair.a)
+
+
+def _write(result: Draft, destination: Path) -> Converted | LogicError:
+    try:
+        return result.write(destination)
+    except OSError as error:
+        return LogicError(str(destination), None, f"not written: {error.strerror}")
+
+
+def _check(pair: Pair) -> list[Difference] | tuple[LogicError, ...]:
+    """A row whose solution is gone makes a file unreadable, unless the differences that tell why can be shown."""
+    sources, logics, errors = [], [], []
+    for path in (pair.a, pair.b):
+        try:
+            sources.append(Source.open(path))
+            logics.append(sources[-1].logic(allow_dangling_rows=True))
+        except (LogicError, OSError) as error:
+            errors.append(_as_logic_error(error, path))
+    if errors:
+        return tuple(errors)
+    differences = compare(*logics)
+    rows_dangle = any(not 0 <= row.solution < len(logics[0].solutions) for row in logics[0].table or ())
+    if rows_dangle and all(difference.note for difference in differences):
+        sources[0].logic()
+    return differences
