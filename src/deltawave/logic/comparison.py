@@ -159,7 +159,7 @@ def _tables(a: Logic, b: Logic) -> Iterator[Difference]:
 
 def _by_size(logic: Logic) -> dict[tuple[int, ...], list[list[object]]]:
     """Rows that the loader cannot tell apart keep their order, which decides between them."""
-    entries = defaultdict(list)
+    entries: dict[tuple[int, ...], list[list[object]]] = defaultdict(list)
     for size, solution, speed in logic.table or ():
         columns = len(logic.index_order or size)
         entries[size[:columns]].append([solution, speed, list(size[columns:])])

@@ -9,7 +9,6 @@ from collections.abc import Callable
 from typing import Any
 
 import yaml
-from yaml.cyaml import CEmitter
 from yaml.representer import SafeRepresenter
 from yaml.resolver import Resolver
 
@@ -24,7 +23,7 @@ _LIST_END, _MAPPING_END = yaml.SequenceEndEvent(), yaml.MappingEndEvent()
 def dump(document: object) -> str:
     """No anchor is ever written: TensileLite's loader hangs on an alias."""
     text = io.StringIO()
-    emit: Callable[[yaml.Event], None] = CEmitter(text).emit  # type: ignore[attr-defined]
+    emit: Callable[[yaml.Event], None] = yaml.CBaseDumper(text).emit
     cached_event = functools.lru_cache(maxsize=None, typed=True)(_scalar_event)
 
     def write(value: Any) -> None:

@@ -8,7 +8,7 @@ Place: TypeAlias = tuple[object, ...]  # The keys and positions that lead from a
 
 
 class LogicError(ValueError):
-    """A file cannot be read or converted. The message is `PATH:LINE: cause`, or `PATH: cause` if no line is at fault."""
+    """A file cannot be read or converted. It prints as `PATH:LINE: cause`, less the line if none is at fault."""
 
     def __init__(self, path: str, line: int | None, cause: str) -> None:
         super().__init__(path, line, cause)
@@ -19,7 +19,7 @@ class LogicError(ValueError):
 
 
 class Fault(Exception):
-    """Raised by code that does not know the file. Lines are costly to keep, so a place is turned into one afterwards."""
+    """Raised by code that does not know the file. Lines are costly to keep, so a place becomes one afterwards."""
 
     def __init__(self, at: int | Place | None, cause: str) -> None:
         super().__init__(cause)

@@ -7,7 +7,7 @@ from typing import Any
 
 from deltawave.logic.errors import Fault, Place
 from deltawave.logic.model import Logic
-from deltawave.logic.values import Parameters, Value, brief
+from deltawave.logic.values import Value, brief
 
 
 class Format(StrEnum):
@@ -41,21 +41,10 @@ def named_fields(document: Value) -> tuple[dict[Any, Any], dict[Any, Place]]:
 
 
 def to_document(logic: Logic, to: Format) -> object:
-    fields = _dict_document(logic)
-    if to is Format.DICT:
-        return fields
-    fields[VERSION] = {VERSION: logic.version}
-    if logic.cu_count is not None or logic.extras:
-        # UseKdTree belongs here. It is also the one place in a list where upstream passes over unknown keys.
-        fields["ArchitectureName"] = {"Architecture": logic.architecture, "CUCount": logic.cu_count} | logic.extras
-    # Older loaders pass over a list's defaults in silence, so each solution states them as well.
-    fields["Solutions"] = [_sorted(logic.resolved(position)) for position in range(len(logic.solutions))]
-    return [fields.get(key) for key in POSITIONS if key != "DefaultSolution" or logic.defaults]
-
-
-def _dict_document(logic: Logic) -> dict[str, Any]:
-    rows = logic.table and [[list(size), [solution, speed]] for size, solution, speed in logic.table]
-    return {
+    """Keys are sorted, as in upstream's files, so the order in which a file was saved leaves no trace."""
+    rows = None if logic.table is None else [[list(size), list(entry)] for size, *entry in logic.table]
+    extras = _sorted(logic.extras)
+    fields = {
         VERSION: logic.version,
         "ScheduleName": logic.schedule,
         "ArchitectureName": logic.architecture,
@@ -63,19 +52,33 @@ def _dict_document(logic: Logic) -> dict[str, Any]:
         "DeviceNames": logic.device_names,
         "ProblemType": _sorted(logic.problem_type),
         **({"DefaultSolution": _sorted(logic.defaults)} if logic.defaults else {}),
-        "Solutions": [{key: each[key] for key in _LEADING_KEYS if key in each} | each for each in logic.solutions],
+        "Solutions": _solutions(logic, to),
         "IndexOrder": logic.index_order,
         "ExactLogic": rows,
-        "RangeLogic": logic.range_logic,
-        "TileSelectionIndices": logic.tile_selection,
+        "RangeLogic": _sorted(logic.range_logic),
+        "TileSelectionIndices": _sorted(logic.tile_selection),
         **({"PerfMetric": logic.perf_metric} if logic.perf_metric else {}),
         "LibraryType": logic.library_type.value,
-        **logic.extras,
     }
+    if to is Format.DICT:
+        return fields | extras
+    fields[VERSION] = {VERSION: logic.version}
+    if logic.cu_count is not None or extras:
+        # UseKdTree belongs here. It is also the one place in a list where upstream passes over unknown keys.
+        fields["ArchitectureName"] = {"Architecture": logic.architecture, "CUCount": logic.cu_count} | extras
+    return [fields.get(key) for key in POSITIONS if key != "DefaultSolution" or logic.defaults]
 
 
-def _sorted(parameters: Parameters) -> Parameters:
-    return {key: parameters[key] for key in sorted(parameters, key=str)}
+def _solutions(logic: Logic, to: Format) -> list[Value]:
+    if to is Format.LIST:  # Older loaders pass over a list's defaults in silence, so each solution states them too.
+        return [_sorted(logic.resolved(position)) for position in range(len(logic.solutions))]
+    return [{key: each[key] for key in _LEADING_KEYS if key in each} | each for each in map(_sorted, logic.solutions)]
+
+
+def _sorted(value: Any) -> Any:
+    if type(value) is dict:
+        return {key: _sorted(value[key]) for key in sorted(value, key=str)}
+    return list(map(_sorted, value)) if type(value) is list else value
 
 
 def _name_positions(items: list[Any]) -> tuple[dict[Any, Any], dict[Any, Place]]:

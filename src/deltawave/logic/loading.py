@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import io
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import islice, pairwise
 from typing import Any, NamedTuple
 
 import yaml
 from yaml import AliasEvent, DocumentStartEvent, MappingEndEvent, MappingStartEvent, ScalarEvent
 from yaml import SequenceEndEvent as ListEndEvent
 from yaml import SequenceStartEvent as ListStartEvent
-from yaml.cyaml import CParser
 from yaml.reader import ReaderError
 
 from deltawave.logic.errors import Fault, Place
@@ -25,13 +26,12 @@ _TOO_DEEP = f"collections are nested more than {MAX_DEPTH} deep, which is the li
 
 def load(text: str) -> Value:
     """The one document in `text`. Tags are ignored, as TensileLite ignores them."""
+    if not yaml.__with_libyaml__:
+        raise Fault(None, "it cannot be read, since PyYAML was built without libyaml; install one of PyYAML's wheels")
     try:
         return _build(text)
     except yaml.MarkedYAMLError as error:
-        problem, context = error.problem_mark, error.context_mark
-        assert problem is not None
-        where = f" {error.context} that starts on line {context.line + 1}" if context else ""
-        raise Fault(problem.line + 1, f"invalid YAML: {error.problem}{where}") from None
+        raise _syntax_fault(error, text) from None
     except ReaderError as error:
         line = text.encode().count(b"\n", 0, error.position) + 1
         raise Fault(line, f"invalid YAML: {error.reason}") from None
@@ -51,8 +51,19 @@ def lines_of(text: str, place: Place) -> Iterator[int]:
                 trail.append(_Cursor(isinstance(event, MappingStartEvent)))
 
 
+def _syntax_fault(error: yaml.MarkedYAMLError, text: str) -> Fault:
+    """It quotes the line, since the cause is often a character that an editor does not show."""
+    problem, context = error.problem_mark, error.context_mark
+    assert problem is not None
+    line = next(islice(io.StringIO(text), problem.line, None), "").rstrip("\n")
+    cause = f"invalid YAML {f'in {brief(line)}' if line else 'at the end'}: {error.problem}"
+    if context and context.line != problem.line:
+        cause += f" {error.context} that starts on line {context.line + 1}"
+    return Fault(problem.line + 1, cause)
+
+
 def _events(text: str) -> Iterator[Any]:
-    return iter(CParser(text).get_event, None)
+    return iter(yaml.CBaseLoader(text).get_event, None)
 
 
 def _line(event: Any) -> int:
@@ -131,7 +142,7 @@ def _place(parents: list[tuple[list[Any], Any]]) -> Place:
     """Of the collection that is being built."""
     return tuple(
         siblings[-1] if siblings and isinstance(start, MappingStartEvent) else len(siblings)
-        for (_, start), (siblings, _) in zip(parents, parents[1:], strict=False)
+        for (_, start), (siblings, _) in pairwise(parents)
     )
 
 

@@ -78,12 +78,18 @@ def _demands(solution: Parameters, problem_type: Parameters) -> Iterator[tuple[s
             yield from ((key, axis, relation, bounds.get(axis)) for axis in range(len(AXES)))
     if problem_type.get("DataType") != _INT8X4:
         for axis, operand in enumerate("AB"):
-            if problem_type.get(f"TLU{operand}"):  # Its loads are vectors along M or N.
+            if _loads_along_free_axis(problem_type, operand):
                 key = f"GlobalReadVectorWidth{operand}"
                 yield key, axis, _AT_LEAST, solution.get(key)
     splits: Any = solution.get("GlobalSplitU")
     if is_integer(splits) and splits > 1 and solution.get("_GlobalAccumulation") and not _is_persistent(solution):
         yield "GlobalSplitU", 3, _AT_LEAST, splits * MIN_K_PER_SPLIT
+
+
+def _loads_along_free_axis(problem_type: Parameters, operand: str) -> bool:
+    """Upstream derives this from the transposes, so a file need not state it."""
+    is_transposed = problem_type.get(f"Transpose{operand}")
+    return bool(problem_type.get(f"TLU{operand}", is_transposed == (operand == "B")))
 
 
 def _is_positive(value: Any) -> bool:

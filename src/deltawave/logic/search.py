@@ -70,7 +70,7 @@ class Search:
         return self.grid(size)
 
     def _narrow(self, rows: range, size: Size) -> tuple[range, range]:
-        """The rows of one (M, N), and of one batch in it: on each axis the least that covers the size, or the largest."""
+        """The rows of one (M, N), and of one batch in it: each the least that covers the size, or the largest."""
         spans = []
         for axis in (0, 1, 2):
             wanted = min(size[axis], self.entries[rows[-1]].key[axis])

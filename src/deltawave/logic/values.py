@@ -49,7 +49,7 @@ def fingerprint(value: Any) -> Hashable:
     if kind is dict:
         return frozenset((fingerprint(key), fingerprint(item)) for key, item in value.items())
     if kind is bool or kind is float:
-        return kind, repr(value)  # By its text, so that a NaN is itself.
+        return repr(value).encode()  # No value is bytes, and by its text a NaN is itself.
     return value  # type: ignore[no-any-return]
 
 
