@@ -185,6 +185,13 @@ def test_a_write_that_stops_leaves_the_old_file_and_no_other(source, capsys, mon
     assert contents(source.parent) == {source.name: LIST.encode()}
 
 
+def test_an_edit_made_during_the_conversion_is_kept(source, capsys, monkeypatch):
+    monkeypatch.setattr(os, "fsync", lambda _: save(source, f"# edited\n{LIST}"))
+    status, _, [error] = run(capsys, "convert", source, "--in-place")
+    assert (status, error) == (1, f"deltawave: {source}: not written: It was edited during the conversion")
+    assert contents(source.parent) == {source.name: f"# edited\n{LIST}".encode()}
+
+
 def test_a_link_stays_a_link_and_a_file_keeps_its_mode(source, capsys):
     source.chmod(0o640)
     link = source.with_name("link.yaml")

@@ -136,7 +136,7 @@ def test_the_kd_tree(library):
 )
 def test_a_predicate_of_the_size_is_evaluated_after_defaults(library, demand, accepted, refused):
     problem = {"TransposeA": False, "TransposeB": False}
-    model = library("Range", [[-1] * 8], DefaultSolution=demand, ProblemType=problem)
+    model = library("Range", [[-1] * 8], Solutions=[{}], DefaultSolution=demand, ProblemType=problem)
     assert chosen(model, accepted, refused) == [0, None]
 
 
@@ -188,8 +188,14 @@ def test_a_real_range_file():
 
 @needs_samples
 def test_each_size_of_a_real_table_finds_its_own_row():
-    for pattern in ("*80cu__Equality*", "navi31*", "*BiasSrcB*"):
+    for pattern in ("*80cu__Equality*", "navi31*"):
         [path] = SAMPLES.glob(f"list_hipblaslt/{pattern}")
         model = logic.read(path)
         rows = model.table[:: len(model.table) // 40 + 1]
         assert [logic.lookup(model, *row.size[:4]).row for row in rows] == rows
+
+
+@needs_samples
+def test_a_real_row_names_a_position_and_not_an_index():
+    model = logic.read(*SAMPLES.glob("list_hipblaslt/*BiasSrcB*"))
+    assert (chosen(model, (64, 64, 1, 64)), model.solutions[0]["SolutionIndex"]) == ([0], 1)

@@ -143,7 +143,8 @@ def changed(old, new, text=DICT):
         (as_text(dict_document(Solutions=[7])), line_of(DICT, "Solutions"), "solution 0 is 7"),
         (DICT[: DICT.index("IndexOrder")], 1, "LibraryType is missing"),
         (LIST[: LIST.index("- [2, 3, 0, 1]")], line_of(LIST, "1LDSBuffer"), "ends after 6 of its 12 items"),
-        (DICT[: DICT.index("5, 0]")], line_of(DICT, "ISA") + 1, f"starts on line {line_of(DICT, 'ISA')}"),
+        (DICT[: DICT.index("5, 0]")], line_of(DICT, "ISA"), "invalid YAML at the end of the file"),
+        (DICT.replace("5, 0]", "5, 0", 1), line_of(DICT, "ISA") + 1, f"starts on line {line_of(DICT, 'ISA')}"),
     ],
     ids=lambda value: value[:30] if isinstance(value, str) and "\n" not in value else "",
 )

@@ -12,7 +12,7 @@ from deltawave.logic.comparison import PINNED, compare
 from deltawave.logic.defaults import factored, with_defaults
 from deltawave.logic.dumping import dump
 from deltawave.logic.errors import LogicError
-from deltawave.logic.files import replace_file
+from deltawave.logic.files import Stamp, real, replace_file, stamp
 from deltawave.logic.formats import Format, to_document
 from deltawave.logic.model import Logic
 from deltawave.logic.source import MAX_BYTES, TOO_LARGE, Source
@@ -56,13 +56,16 @@ class Recipe:
 class Draft:
     """A result that has been proved, and not yet written."""
 
+    source: Path
+    source_stamp: Stamp
     content: bytes
     lines_before: int
     pinned_keys: int
     dropped_comments: int
 
     def write(self, destination: Path) -> Converted:
-        written = replace_file(destination, self.content)
+        in_place = real(destination) == real(self.source)
+        written = replace_file(destination, self.content, self.source_stamp if in_place else None)
         return Converted(self.lines_before, self.content.count(b"\n"), written, self.pinned_keys, self.dropped_comments)
 
 
@@ -79,6 +82,7 @@ def convert(
 
 
 def draft(recipe: Recipe, path: Path) -> Draft:
+    source_stamp = stamp(path)
     with without_collection():
         source = Source.open(path)
         original = source.logic()
@@ -94,4 +98,4 @@ def draft(recipe: Recipe, path: Path) -> Draft:
         if not (recipe.defaults and difference.note == PINNED and difference.a is None):
             raise LogicError(source.name, None, f"not converted: it would change {difference}")
     dropped_comments = max(source.comment_count() - result.comment_count(), 0)
-    return Draft(content, source.line_count(), len(differences), dropped_comments)
+    return Draft(path, source_stamp, content, source.line_count(), len(differences), dropped_comments)

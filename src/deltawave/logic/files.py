@@ -10,6 +10,8 @@ import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
+Stamp = tuple[int, int, int]  # It changes when a file is saved.
+
 _SUFFIXES = (".yaml", ".yml")
 
 
@@ -39,7 +41,12 @@ def _walk(folder: Path, ancestors: frozenset[Path]) -> Iterator[Path]:
             yield entry
 
 
-def replace_file(path: Path, content: bytes) -> bool:
+def stamp(path: Path) -> Stamp:
+    status = path.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def replace_file(path: Path, content: bytes, expected: Stamp | None) -> bool:
     """Atomically, unless it holds `content` already. A link stays a link, and a file keeps its mode and owner."""
     old = path.stat() if path.exists() else None
     if old and not stat.S_ISREG(old.st_mode):
@@ -59,6 +66,8 @@ def replace_file(path: Path, content: bytes) -> bool:
             file.seek(0)
             if file.read() != content:
                 raise OSError(errno.EIO, "It does not read back as it was written")
+        if expected and stamp(target) != expected:
+            raise OSError(errno.EBUSY, "It was edited during the conversion")
         temporary.replace(target)
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from None

@@ -41,7 +41,7 @@ def named_fields(document: Value) -> tuple[dict[Any, Any], dict[Any, Place]]:
 
 
 def to_document(logic: Logic, to: Format) -> object:
-    """Keys are sorted, as in upstream's files, so the order in which a file was saved leaves no trace."""
+    """Keys are sorted, as in upstream's files, so a file saved in another order gives the same result."""
     rows = None if logic.table is None else [[list(size), list(entry)] for size, *entry in logic.table]
     extras = _sorted(logic.extras)
     fields = {
@@ -76,9 +76,8 @@ def _solutions(logic: Logic, to: Format) -> list[Value]:
 
 
 def _sorted(value: Any) -> Any:
-    if type(value) is dict:
-        return {key: _sorted(value[key]) for key in sorted(value, key=str)}
-    return list(map(_sorted, value)) if type(value) is list else value
+    """Mappings within a list, such as a custom kernel's arguments, are left as upstream leaves them: unsorted."""
+    return {key: _sorted(value[key]) for key in sorted(value, key=str)} if type(value) is dict else value
 
 
 def _name_positions(items: list[Any]) -> tuple[dict[Any, Any], dict[Any, Place]]:

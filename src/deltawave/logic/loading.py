@@ -55,11 +55,13 @@ def _syntax_fault(error: yaml.MarkedYAMLError, text: str) -> Fault:
     """It quotes the line, since the cause is often a character that an editor does not show."""
     problem, context = error.problem_mark, error.context_mark
     assert problem is not None
+    if "nesting depth" in str(error.problem):  # libyaml reads ahead, and may meet its own, higher limit first.
+        return Fault(problem.line + 1, _TOO_DEEP)
     line = next(islice(io.StringIO(text), problem.line, None), "").rstrip("\n")
-    cause = f"invalid YAML {f'in {brief(line)}' if line else 'at the end'}: {error.problem}"
+    cause = f"invalid YAML {f'in {brief(line)}' if line else 'at the end of the file'}: {error.problem}"
     if context and context.line != problem.line:
         cause += f" {error.context} that starts on line {context.line + 1}"
-    return Fault(problem.line + 1, cause)
+    return Fault(problem.line + bool(line), cause)
 
 
 def _events(text: str) -> Iterator[Any]:
