@@ -65,19 +65,29 @@ def enlarge(source: str, destination: str) -> None:
     Path(destination).write_text(dump(to_document(larger, Format.LIST)))
 
 
+def mean_of(count: int, arm: str, path: str, defaults: str) -> list[float]:
+    results = [json.loads(python(__file__, "--measure", arm, path, defaults)) for _ in range(count)]
+    return [*map(statistics.mean, zip(*results, strict=True))]
+
+
+def compare(cases: list[tuple[int, str, str]], defaults: str, rounds: int) -> None:
+    results = [[mean_of(*case, defaults) for case in cases] for _ in range(rounds)]
+    print(f"{f'median of {rounds}':20} {'MB':>6} {'wall s':>7} {'CPU s':>7} {'peak MiB':>9} {'CPU s, range':>15}")
+    for (_, arm, path), runs in zip(cases, zip(*results, strict=True), strict=True):
+        wall, cpu, peak = map(statistics.median, zip(*runs, strict=True))
+        fastest, slowest = (pick(run[1] for run in runs) for pick in (min, max))
+        size = Path(path).stat().st_size / 1e6
+        print(f"{arm:20} {size:6.1f} {wall:7.3f} {cpu:7.3f} {peak:9.0f} {fastest:7.3f} {slowest:7.3f}", flush=True)
+
+
 def main(source: str, defaults: str = "", rounds: str = "7") -> None:
-    arms = [arm for arm in ARMS if defaults or arm != "convert --defaults"]
+    compare([(1, arm, source) for arm in ARMS if defaults or arm != "convert --defaults"], defaults, int(rounds))
     with tempfile.TemporaryDirectory() as folder:
         large = str(Path(folder, "large.yaml"))
         python(__file__, "--enlarge", source, large)  # Elsewhere, since a child inherits its parent's peak.
-        runs = {(arm, source): [] for arm in arms} | {(arm, large): [] for arm in ("read", "convert")}
-        for _ in range(int(rounds)):
-            for (arm, path), results in runs.items():
-                results.append(json.loads(python(__file__, "--measure", arm, path, defaults)))
-        print(f"{'median of ' + rounds:20} {'MB':>6} {'wall s':>7} {'CPU s':>7} {'peak MiB':>9}")
-        for (arm, path), results in runs.items():
-            wall, cpu, peak = map(statistics.median, zip(*results, strict=True))
-            print(f"{arm:20} {Path(path).stat().st_size / 1e6:6.1f} {wall:7.2f} {cpu:7.2f} {peak:9.0f}")
+        # On a shared machine a short run often escapes a disturbance that a long one cannot. Ten short ones do not.
+        cases = [(count, arm, path) for arm in ("read", "convert") for count, path in ((GROWTH, source), (1, large))]
+        compare(cases, defaults, int(rounds))
 
 
 if __name__ == "__main__":
