@@ -128,6 +128,11 @@ def test_a_note_is_a_difference_only_when_strict(check, place, value, note):
     assert (strict.status, len(differences(strict)), strict.json["files"][0]["notes"]) == (1, 1, [])
 
 
+def test_a_source_kernel_keeps_its_isa(check):
+    a, b = ([solution(0, KernelLanguage="Source", ISA=[major, 0, 0])] * 3 for major in (0, 9))
+    assert check(list_document(Solutions=a), list_document(Solutions=b)).status == 1
+
+
 def test_operand_types_are_completed_as_the_loader_does(check):
     halves = {"MacDataTypeA": 15, "MacDataTypeB": 16, "DataTypeA": 15, "DataTypeB": 17}
     implied, stated = list_document(ProblemType={"DataType": 17}), dict_document(ProblemType={"DataType": 17} | halves)

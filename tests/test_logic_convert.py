@@ -251,6 +251,16 @@ def test_a_file_goes_into_a_folder(source, capsys):
     assert list(contents(source.parent / "new")) == [source.name]
 
 
+def test_two_sources_never_share_a_destination(tmp_path, capsys):
+    for name in ("a", "b"):
+        save(tmp_path / "tree" / name / "x.yaml", LIST)
+    (tmp_path / "out/a").mkdir(parents=True)
+    (tmp_path / "out/b").symlink_to("a")
+    status, _, [error] = run(capsys, "convert", tmp_path / "tree", "-o", tmp_path / "out")
+    assert (status, contents(tmp_path / "out")) == (1, {})
+    assert "would both be written" in error
+
+
 def test_a_name_cannot_steer_the_terminal(tmp_path, capsys):
     save(tmp_path / "a\x1b[2J\n.yaml", LIST)
     save(tmp_path / "b\x1b[2J\n.yaml", "")

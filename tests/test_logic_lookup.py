@@ -80,6 +80,15 @@ def test_the_grid(library, size, refusing, row, why):
     assert why in "\n".join(selection.steps)
 
 
+def test_the_walk_backwards_begins_with_the_smaller_batches(library):
+    assert chosen(library("GridBased", [[8, 8, 2, 1], [8, 8, 4, 1]], {1: ODD_K_REFUSED}), (8, 8, 4, 1)) == [0]
+
+
+@pytest.mark.parametrize("speeds", [[1.0, 2.0], [2.0, 1.0]])
+def test_a_grid_ignores_speed(library, speeds):
+    assert chosen(library("GridBased", [[8, 8, 1, 9]] * 2, speeds=speeds), (8, 8, 1, 9)) == [1]
+
+
 def grid_by_filtering(table, size, accepts):
     """The rule again, with none of the search's bisection."""
     rows = remaining = sorted(table)
