@@ -10,6 +10,7 @@ from deltawave.collector import without_collection
 if TYPE_CHECKING:
     from deltawave import reference
     from deltawave.dispatch.ids import PinRefused
+    from deltawave.integrations.transformers.patch import patch, unpatch, warm_up
     from deltawave.ops.conv_step import conv_step
     from deltawave.ops.decode import decode
     from deltawave.ops.journal import Journal
@@ -17,7 +18,21 @@ if TYPE_CHECKING:
     from deltawave.ops.prefill import prefill
 
 __version__ = "0.1.0"
-__all__ = ["Conv", "Gate", "Journal", "Norm", "PinRefused", "Snapshots", "conv_step", "decode", "prefill", "reference"]
+__all__ = [
+    "Conv",
+    "Gate",
+    "Journal",
+    "Norm",
+    "PinRefused",
+    "Snapshots",
+    "conv_step",
+    "decode",
+    "patch",
+    "prefill",
+    "reference",
+    "unpatch",
+    "warm_up",
+]
 
 _HOMES = {
     "Conv": "ops.parts",
@@ -28,7 +43,10 @@ _HOMES = {
     "Snapshots": "ops.parts",
     "conv_step": "ops.conv_step",
     "decode": "ops.decode",
+    "patch": "integrations.transformers.patch",
     "prefill": "ops.prefill",
+    "unpatch": "integrations.transformers.patch",
+    "warm_up": "integrations.transformers.patch",
 }
 
 

@@ -20,6 +20,7 @@ class Arguments:
     dt_bias        Hv, DK|1                   read_indices, write_indices, cu_seqlens, has_initial_state
 
     `snapshot_indices` and `snapshot_positions` are `row, n`; `snapshot_state` and `snapshot_taps` are pools.
+    With `accepted`, a row starts from the slot of its snapshot after that many tokens of an earlier call.
     `journal.records` lists a journal's.
     """
 

@@ -25,10 +25,13 @@ class Filter:
             self._bias = args["conv_bias"].starting_at(channel).load(width, mask=mask).to(F32)
 
     def __call__(self, inputs: Sequence[Value]) -> Value:
+        return silu(self.linear(inputs))
+
+    def linear(self, inputs: Sequence[Value]) -> Value:
         total = self._bias
         for weight, x in zip(self._weights, inputs, strict=True):
             total = fma(weight.to(F32), x.to(F32), total)
-        return silu(total)
+        return total
 
 
 @dataclass(frozen=True)

@@ -4,24 +4,37 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Iterator
 
 from deltawave.compiler.control import await_predecessor, group_id, loop, release_successor, thread_id
 from deltawave.compiler.ir import Kernel
 from deltawave.compiler.targets import Target
-from deltawave.compiler.trace import Trace
-from deltawave.compiler.values import Index, Mask, select
+from deltawave.compiler.trace import Trace, current
+from deltawave.compiler.values import Index, Mask, Value, select
 from deltawave.kernels.arguments import Arguments, Head, LayerArguments
 from deltawave.kernels.conv import Window
 from deltawave.kernels.cpu.staging import vector_width
 from deltawave.kernels.request import LayerSignature, Signature
 from deltawave.kernels.rows import locate_row
 
-_THREADS = 128
+THREADS = 128
 _CHANNELS_PER_TASK = 2048
 
 
 def conv_groups_per_row(channels: int, target: Target) -> int:
-    return math.ceil(channels / (_THREADS if target.is_gpu else _CHANNELS_PER_TASK))
+    return math.ceil(channels / (THREADS if target.is_gpu else _CHANNELS_PER_TASK))
+
+
+def each_run(channels: int, part: Value) -> Iterator[tuple[Index, int, Mask]]:
+    """This part of a row's channels: a thread's one, or a task's loop over vectors. The body is traced once."""
+    target = current().target
+    if target.is_gpu:
+        channel = part * THREADS + thread_id()
+        yield channel, 1, channel < channels
+        return
+    first, is_last = part * _CHANNELS_PER_TASK, part >= conv_groups_per_row(channels, target) - 1
+    with loop(first, select(is_last, channels, first + _CHANNELS_PER_TASK), vector_width(channels)) as start:
+        yield start, vector_width(channels), True
 
 
 @functools.cache
@@ -32,22 +45,13 @@ def conv_kernel(signature: Signature, channels: int, target: Target) -> Kernel:
         args = Arguments(signature)
         release_successor()
         await_predecessor()
-        row, part = locate_row(args, group_id() // groups), group_id() % groups
-
-        def step(start: Index, width: int, mask: Mask) -> None:
+        row = locate_row(args, group_id() // groups)
+        for start, width, mask in each_run(channels, group_id() % groups):
             x, out = (args[name][row.number].starting_at(start) for name in ("x", "out"))
             window = Window.load(args, row, x, start, width, mask)
             out.store(row.result(window.convolve()), mask=mask)
             window.shift()
-
-        if target.is_gpu:
-            channel = part * _THREADS + thread_id()
-            step(channel, 1, channel < channels)
-        else:
-            first, width = part * _CHANNELS_PER_TASK, vector_width(channels)
-            with loop(first, select(part < groups - 1, first + _CHANNELS_PER_TASK, channels), width) as start:
-                step(start, width, True)
-    return trace.finish("conv_step", threads=_THREADS if target.is_gpu else 1)
+    return trace.finish("conv_step", threads=THREADS if target.is_gpu else 1)
 
 
 @functools.cache
@@ -60,8 +64,8 @@ def key_taps_kernel(signature: LayerSignature, target: Target) -> Kernel:
         await_predecessor()
         row = locate_row(args, group_id() // request.key_heads)
         head = Head(args, row.number, 0, group_id() % request.key_heads, 0)
-        channels = [thread_id() + first for first in range(0, request.key_dim, _THREADS)]
+        channels = [thread_id() + first for first in range(0, request.key_dim, THREADS)]
         windows = [Window.of_head(head, row, name, c, 1, c < request.key_dim) for name in "qk" for c in channels]
         for window in windows:
             window.shift()
-    return trace.finish("shift_key_taps", threads=_THREADS)
+    return trace.finish("shift_key_taps", threads=THREADS)

@@ -34,4 +34,4 @@ def decay_of(head: Head, a: Value, *parameters: Value) -> Value:
 
 def beta(head: Head, b: Value | None = None) -> Value:
     b = (head["b"].load() if b is None else b).to(F32)
-    return b if head.args.signature.gate == "ready" else scalar_argument("beta_scale", F32) * sigmoid(b)
+    return scalar_argument("beta_scale", F32) * sigmoid(b) if head.args.signature.has_raw_beta else b

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Literal, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 from deltawave.compiler.ir import DType
 from deltawave.compiler.tensor import Operand
@@ -60,6 +60,21 @@ class Request:
         return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
 
 
+class Convention(NamedTuple):
+    """Where another library's call departs from `decode`'s own."""
+
+    loads: bool = True
+    """If not, every row starts from zero."""
+    stores: bool = True
+    """If not, a row's last state goes nowhere."""
+    snapshot_spacing: int = 0
+    """If any, the snapshot `j` with the index `i` goes to the slot `i * snapshot_spacing + j`."""
+    snapshot_interval: int = 0
+    """If any, there are no indices: one precedes each chunk of so many tokens, and they fill their pool in order."""
+    raw_beta: bool | None = None
+    """Whether `b` needs its sigmoid, if that is not to follow from the gate."""
+
+
 @dataclass(frozen=True)
 class Signature:
     """All that a kernel is specialised on, its configuration aside."""
@@ -73,6 +88,7 @@ class Signature:
     """Names that stand for other operands, so that a kernel can work between two stages of a call."""
     depth: int = field(default=0, kw_only=True)
     """Of the journal, if there is one."""
+    convention: Convention = field(default_factory=Convention, kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -81,3 +97,7 @@ class LayerSignature(Signature):
     gate: GateForm
     l2norm: bool
     activation: Activation
+
+    @property
+    def has_raw_beta(self) -> bool:
+        return self.gate != "ready" if self.convention.raw_beta is None else self.convention.raw_beta

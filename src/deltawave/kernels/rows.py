@@ -57,14 +57,27 @@ def locate_row(args: Arguments, position: Value, hint: Hint = "default") -> Row:
         return args[name][number].load(mask=exists, hint=hint).to(I64) if name in args else default
 
     read = index("read_indices", number.to(I64))
-    write = index("write_indices", read)
-    resumes: Mask = args["has_initial_state"][number].load(mask=exists) if "has_initial_state" in args else True
+    if "accepted" in args:
+        read = _accepted_slot(args, number, index("accepted", read), read, hint)
+    write, convention = index("write_indices", read), args.signature.convention
+    resumes: Mask = convention.loads
+    if "has_initial_state" in args:
+        resumes = args["has_initial_state"][number].load(mask=exists)
     if "read_indices" not in args and "write_indices" not in args:
-        return Row(number, first, stop, read, write, exists, exists, 0.0, resumes)
+        return Row(number, first, stop, read, write, exists, convention.stores and exists, 0.0, resumes)
     slots, null_slot = scalar_argument("slots", I64), scalar_argument("null_slot", I64)
     reads, writes = ((slot >= 0) & ~slot.equals(null_slot) for slot in (read, write))
     live = exists & reads & (read < slots) & (~writes | (write < slots))
-    return Row(number, first, stop, read, write, live, live & writes, select(exists & reads, math.nan, 0.0), resumes)
+    stores: Mask = convention.stores and live & writes
+    return Row(number, first, stop, read, write, live, stores, select(exists & reads, math.nan, 0.0), resumes)
+
+
+def _accepted_slot(args: Arguments, row: Value, accepted: Value, first_slot: Value, hint: Hint) -> Value:
+    """A count that names no snapshot counts as a slot past the pool, unless the row is idle anyway."""
+    is_listed = (accepted > 0) & (accepted <= scalar_argument("snapshots", I32))
+    listed = args["snapshot_indices"][row, accepted.to(I32) - 1].load(mask=is_listed, hint=hint).to(I64)
+    is_idle = (first_slot < 0) | first_slot.equals(scalar_argument("null_slot", I64))
+    return select(is_listed, listed, select(is_idle, first_slot, scalar_argument("slots", I64)))
 
 
 def count_stretches(signature: Signature, rows: int, tokens: int, size: int) -> int:

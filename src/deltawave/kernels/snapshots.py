@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from deltawave.compiler.control import Cell, loop, when
 from deltawave.compiler.ir import BOOL, I32, I64
-from deltawave.compiler.maths import clamp
+from deltawave.compiler.maths import clamp, minimum
 from deltawave.compiler.tensor import Tensor
 from deltawave.compiler.values import Index, Mask, Value, as_value, constant, scalar_argument, select
 from deltawave.kernels.arguments import Arguments
@@ -20,14 +20,18 @@ class Snapshots:
     """A row's, of which there may be none. They come in any order; in ascending order they take linear time."""
 
     def __init__(self, args: Arguments, row: Row) -> None:
-        self._args, self._exist = args, "snapshot_indices" in args
+        self._args, self._interval = args, args.signature.convention.snapshot_interval
+        self._exist = "snapshot_indices" in args or self._interval > 0
         self.row = row
         """The row, which is no longer live if a snapshot's slot lies past the pool."""
         self.overwrite_source: Mask = False
         """Whether one goes into the very slot that the row starts from."""
         if not self._exist:
             return
-        self._count = select(row.live, scalar_argument("snapshots", I32), 0)
+        count = scalar_argument("snapshots", I32)
+        if self._interval:
+            count, self._chunks_before = self._chunks(row.first_token, row.stop_token), self._count_chunks_before()
+        self._count = select(row.live, count, 0)
         outside, shuffled, overwrites = (Cell(constant(False, BOOL)) for _ in range(3))
         latest = Cell(as_value(row.first_token, I32))
         with loop(0, self._count) as j:
@@ -91,12 +95,34 @@ class Snapshots:
     def _entry(self, j: Index) -> tuple[Value, Value, Value]:
         """The slot, the token that follows, and whether it is stored: not if its position lies outside the row."""
         args, row = self._args, self.row
+        if self._interval:
+            return (
+                (self._chunks_before + j).to(I64),
+                as_value(j * self._interval + row.first_token, I32),
+                constant(True, BOOL),
+            )
         slot = args["snapshot_indices"][row.number, j].load().to(I64)
+        if spacing := args.signature.convention.snapshot_spacing:
+            slot = select(slot < 0, slot, minimum(slot, scalar_argument("snapshot_slots", I64)) * spacing + j)
         position = as_value(j + 1, I32)
         if "snapshot_positions" in args:
             position = args["snapshot_positions"][row.number, j].load()
         taken = self._names_a_slot(slot) & (position >= 0) & (position <= row.stop_token - row.first_token)
         return slot, position.to(I32) + row.first_token, taken
+
+    def _chunks(self, first: Index, stop: Index) -> Value:
+        length = clamp(as_value(stop - first, I32), 0, scalar_argument("tokens", I32))
+        return (length + (self._interval - 1)) // self._interval
+
+    def _count_chunks_before(self) -> Value:
+        args, row = self._args, self.row
+        if args.signature.tokens != "ragged":
+            return row.number * self._chunks(row.first_token, row.stop_token)
+        total, tokens = Cell(constant(0, I32)), scalar_argument("tokens", I32)
+        with loop(0, select(row.live, row.number, 0)) as i:
+            first, stop = (clamp(args["cu_seqlens"][i + step].load(), 0, tokens).to(I32) for step in (0, 1))
+            total.set(minimum(total.get() + self._chunks(first, stop), tokens))
+        return total.get()
 
     @staticmethod
     def _names_a_slot(slot: Value) -> Value:

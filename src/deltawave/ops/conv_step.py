@@ -5,12 +5,14 @@ from __future__ import annotations
 from typing import Any
 
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from deltawave.kernels.conv_stage import conv_groups_per_row, conv_kernel
 from deltawave.kernels.request import Signature
 from deltawave.ops import checks
 from deltawave.ops.checks import Checker
 from deltawave.ops.indices import IndexRules
+from deltawave.ops.operators import define
 from deltawave.ops.parts import Conv
 from deltawave.ops.plan import Arrangement, Plan, new_output_view
 from deltawave.ops.plan_cache import PlanCache
@@ -35,6 +37,17 @@ def conv_step(
     """`silu(conv(x))` of one token per row, `[B, C]`, shifting the taps in place. Indices work as in `decode`."""
     checks.instance("conv", conv, Conv, optional=False)
     checks.instance("validate", validate, bool, optional=False)
+    if not is_compiling():
+        return _launch(x, conv, read_indices, write_indices, null_slot, out, validate)
+    rest = {"read_indices": read_indices, "write_indices": write_indices, "null_slot": null_slot, "validate": validate}
+    out = x.new_empty(x.shape) if out is None else out
+    _operator(out=out, taps=conv.state, x=x, weight=conv.weight, bias=conv.bias, **rest)
+    return out
+
+
+def _launch(
+    x: Tensor, conv: Conv, read_indices: Any, write_indices: Any, null_slot: Any, out: Any, validate: bool
+) -> Tensor:
     tensors = [out, conv.state, x, read_indices, write_indices, conv.weight, conv.bias]
     plan, addresses = plans.find(
         tensors, null_slot, lambda: _plan(x, conv, read_indices, write_indices, null_slot, out)
@@ -42,6 +55,14 @@ def conv_step(
     if validate:
         refuse_pending(plan.rules, {"conv.state": conv.state}, read_indices, write_indices)
     return plan.run(addresses, out, (read_indices, write_indices, None), validate)
+
+
+_operator = define(
+    "conv_step",
+    "Tensor(a!) out, Tensor(b!) taps, Tensor x, Tensor weight, Tensor? bias, "
+    "Tensor? read_indices, Tensor? write_indices, SymInt? null_slot, bool validate",
+    lambda taps, weight, bias, **rest: _launch(conv=Conv(taps, weight, bias), **rest),
+)
 
 
 def _plan(x: Any, conv: Conv, read: Any, write: Any, null_slot: Any, out: Any) -> Plan:

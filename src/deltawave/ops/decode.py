@@ -5,17 +5,18 @@ from __future__ import annotations
 from typing import Any
 
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from deltawave.ops import checks
 from deltawave.ops.decode_plan import plan_decode
 from deltawave.ops.journal import Journal
-from deltawave.ops.layer import LayerCall, join_snapshots
+from deltawave.ops.layer import WRITTEN, LayerCall
+from deltawave.ops.operators import layer_operator
 from deltawave.ops.parts import Conv, Gate, Norm, Snapshots
 from deltawave.ops.plan import Plan
 from deltawave.ops.plan_cache import PlanCache
-from deltawave.ops.records import refuse_pending
 
-plans = PlanCache[Plan](written=5)
+plans, _general_plans = PlanCache[Plan](written=3), PlanCache[Plan](WRITTEN)
 
 
 def decode(
@@ -77,10 +78,13 @@ def decode(
         >>> dw.decode(q, k, v, g, beta, state).shape
         torch.Size([4, 32, 128])
     """
-    # The tensors are in the order of `LayerCall.arrange`.
-    tensors: list[Any] = [out, state, None, None, None, q, k, v, a, b, read_indices, write_indices, cu_seqlens]
-    options: tuple[Any, ...] = null_slot, scale, l2norm, config, validate, type(gate), type(conv), type(norm)
-    indices: tuple[Any, ...] = read_indices, write_indices, cu_seqlens
+    layer = q, k, v, a, b, state, gate, conv, norm, read_indices, write_indices, null_slot, cu_seqlens, scale, l2norm
+    if journal is not None or snapshots is not None or validate is not False or is_compiling():
+        return run_decode(_with_journal(LayerCall(*layer, out, None, snapshots), journal), config, validate)
+
+    # The commonest call finds its plan without a `LayerCall`, which would add a tenth to its time on the host.
+    tensors: list[Any] = [out, state, None, q, k, v, a, b, read_indices, write_indices, cu_seqlens]
+    options: tuple[Any, ...] = null_slot, scale, l2norm, config, type(gate), type(conv), type(norm)
     if isinstance(gate, Gate):
         tensors += gate.A_log, gate.dt_bias
         options += gate.lower_bound, gate.beta_scale
@@ -90,26 +94,28 @@ def decode(
     if isinstance(norm, Norm):
         tensors += norm.z, norm.weight
         options += norm.eps, norm.activation
-    if snapshots is not None:
-        checks.instance("snapshots", snapshots, Snapshots)
-        snapshots = join_snapshots(snapshots, tensors)
-        indices += snapshots.indices, snapshots.positions
-        options += (Snapshots,)
-    records = None
-    if journal is not None:
-        checks.instance("journal", journal, Journal)
-        records = journal._records
-        records.refuse_other_pools(state, tensors[2])
-        tensors += records.tensors.values()
-        null_slot = records.null_slot if null_slot is None else null_slot
-        options += Journal, records.null_slot
+    plan, addresses = plans.find(tensors, options, lambda: plan_decode(LayerCall(*layer, out), config, False))
+    return plan.run(addresses, out, (read_indices, write_indices, cu_seqlens), False)
 
-    def make() -> Plan:
-        layer = q, k, v, a, b, state, gate, conv, norm, read_indices, write_indices, null_slot, cu_seqlens, scale
-        return plan_decode(LayerCall(*layer, l2norm, out, None, snapshots, records), config, validate)
 
-    plan, addresses = plans.find(tensors, options, make)
-    if validate:
-        pools = {"state": state, "conv.state": tensors[2]}
-        refuse_pending(plan.rules, pools, read_indices, write_indices, snapshots, own=records)
-    return plan.run(addresses, out, indices, validate)
+def _with_journal(call: LayerCall, journal: Journal | None) -> LayerCall:
+    if journal is None:
+        return call
+    checks.instance("journal", journal, Journal)
+    records = journal._records
+    records.refuse_other_pools(call.state, getattr(call.conv, "state", None))
+    return call._replace(journal=records, null_slot=records.null_slot if call.null_slot is None else call.null_slot)
+
+
+def run_decode(call: LayerCall, config: str | None = None, validate: bool = False) -> Tensor:
+    return (_operator if is_compiling() else _launch)(call, config, validate)
+
+
+def _launch(call: LayerCall, config: str | None, validate: bool) -> Tensor:
+    tensors, options = call.key()
+    key = options, config, validate
+    plan, addresses = _general_plans.find(tensors, key, lambda: plan_decode(call, config, validate))
+    return call.run(plan, addresses, validate)
+
+
+_operator = layer_operator("decode", _launch)

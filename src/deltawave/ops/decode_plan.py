@@ -27,7 +27,8 @@ def plan_decode(layer: LayerCall, pin: str | None, validate: bool) -> Plan:
         check_cpu_pin(pin)
     if layer.journal is not None:
         return _with_journal(call, dense, pin)
-    if layer.snapshots is not None or (dense.request.fused and not _has_one_token(call, dense)):
+    fused_run = dense.request.fused and not _has_one_token(call, dense)
+    if fused_run or layer.snapshots is not None or not layer.convention.loads:
         refuse_too_long(call)
         signature = _for_several(dense)
         return _in_gpu_stages(call, signature, pin) if call.runtime.target.is_gpu else _in_cpu_stages(call, signature)

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any, Literal, TypeAlias, cast
 
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from deltawave.compiler.ir import F32
 from deltawave.dispatch.journal import choose_journal
@@ -17,6 +18,7 @@ from deltawave.ops import checks
 from deltawave.ops.checks import INTEGERS, Checker
 from deltawave.ops.indices import IndexRules
 from deltawave.ops.layer import MAX_ROW_HEADS, layout_of
+from deltawave.ops.operators import define
 from deltawave.ops.overlap import refuse_overlap
 from deltawave.ops.plan import Arrangement, Plan
 from deltawave.ops.plan_cache import PlanCache
@@ -119,16 +121,35 @@ class Journal:
         checks.instance("indices", indices, Tensor, optional=False)
         self._run("reset", indices, None, validate)
 
-    def _run(self, job: _Job, indices: Any, counts: Any, validate: bool) -> None:
+    def _run(self, job: _Job, indices: Tensor | None, counts: Tensor | None, validate: bool) -> None:
         checks.instance("validate", validate, bool, optional=False)
         records = self._records
-        tensors = [records.state, records.taps, indices, counts, *records.tensors.values()]
-        plan, addresses = plans.find(tensors, (job, records.null_slot), lambda: _plan(job, records, indices, counts))
-        if indices is not None and (validate or plan.reads_indices):
-            rows = plan.rules.slots_of("indices", indices, distinct=job != "reset")
-            if counts is not None:
-                _check_counts(rows, counts.tolist(), records.revocable[list(rows.values())].tolist())
-        plan.launch(addresses)
+        if not is_compiling():
+            return _launch(job, records, indices, counts, validate)
+        pools = {"state": records.state, "taps": records.taps, "records": list(records.tensors.values())}
+        return _operator(
+            **pools, null_slot=records.null_slot, job=job, indices=indices, counts=counts, validate=validate
+        )
+
+
+def _launch(job: _Job, records: Records, indices: Tensor | None, counts: Tensor | None, validate: bool) -> None:
+    tensors = [records.state, records.taps, indices, counts, *records.tensors.values()]
+    plan, addresses = plans.find(tensors, (job, records.null_slot), lambda: _plan(job, records, indices, counts))
+    if indices is not None and (validate or plan.reads_indices):
+        rows = plan.rules.slots_of("indices", indices, distinct=job != "reset")
+        if counts is not None:
+            _check_counts(rows, counts.tolist(), records.revocable[list(rows.values())].tolist())
+    plan.launch(addresses)
+
+
+_operator = define(
+    "update_journal",
+    "Tensor(a!) state, Tensor(b!)? taps, Tensor(c!)[] records, SymInt? null_slot, "
+    "str job, Tensor? indices, Tensor? counts, bool validate",
+    lambda state, taps, records, null_slot, **rest: _launch(
+        records=Records.of(state, taps, records, null_slot), **rest
+    ),
+)
 
 
 def _check_counts(rows: dict[int, int], counts: list[int], limits: list[int]) -> None:

@@ -2,27 +2,31 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
-from typing import Any, cast
+from dataclasses import replace
+from typing import Any, NamedTuple, cast
 
-from deltawave.kernels.request import Activation, GateForm, LayerSignature, Layout, Request, Tokens
+from torch import Tensor
+
+from deltawave.kernels.request import Activation, Convention, GateForm, LayerSignature, Layout, Request, Tokens
 from deltawave.ops import checks
 from deltawave.ops.checks import BOOLS, INTEGERS, Checker, Shape
 from deltawave.ops.indices import IndexRules
 from deltawave.ops.parts import Conv, Gate, Norm, Snapshots
-from deltawave.ops.plan import Arrangement, new_output_view
-from deltawave.ops.records import Records
+from deltawave.ops.plan import Arrangement, Plan, new_output_view
+from deltawave.ops.records import Records, refuse_pending
 from deltawave.ops.views import View, pool_operand
 from deltawave.runtime.devices import runtime_for
 
 MAX_ROW_HEADS = 1 << 25
 """Rows times value heads, so that a grid of any tile fits in 31 bits."""
 MAX_TOKENS = (1 << 31) - 1
-_WRITTEN = ("state", "taps", "snapshot_state", "snapshot_taps")
+_POOLS = ("state", "next_state", "taps", "snapshot_state", "snapshot_taps")
+WRITTEN = 1 + len(_POOLS)
+"""How many of a call's tensors its kernels may write: `out`, and then the pools."""
+_OWN = Convention()
 
 
-@dataclass(frozen=True)
-class LayerCall:
+class LayerCall(NamedTuple):
     """The arguments as the user gave them, so of any type until `arrange` has seen them."""
 
     q: Any
@@ -44,6 +48,55 @@ class LayerCall:
     has_initial_state: Any = None
     snapshots: Any = None
     journal: Records | None = None
+    source: Any = None
+    """Another pool for the rows to start from, which leaves `state` to be written alone."""
+    accepted: Any = None
+    convention: Convention = _OWN
+    beta_scale: float = 1.0
+    """Of a raw beta without a gate."""
+
+    def key(self) -> tuple[list[Any], tuple[Any, ...]]:
+        """Its tensors, in the order of `arrange` and the `WRITTEN` first, and all else that a plan depends on."""
+        gate, conv, norm, snapshots, journal = self.gate, self.conv, self.norm, self.snapshots, self.journal
+        tensors = [self.out, self.source, self.state, None, None, None, self.q, self.k, self.v, self.a, self.b]
+        tensors += self.read_indices, self.write_indices, self.cu_seqlens
+        options: tuple[Any, ...] = self.null_slot, self.scale, self.l2norm, self.convention, self.beta_scale
+        options += type(gate), type(conv), type(norm), type(snapshots), type(journal)
+        if isinstance(gate, Gate):
+            tensors += gate.A_log, gate.dt_bias
+            options += gate.lower_bound, gate.beta_scale
+        if isinstance(conv, Conv):
+            tensors[3] = conv.state
+            tensors += conv.weight, conv.bias
+        if isinstance(norm, Norm):
+            tensors += norm.z, norm.weight
+            options += norm.eps, norm.activation
+        tensors += self.has_initial_state, self.accepted
+        if isinstance(snapshots, Snapshots):
+            if not self.snapshots_in_own_pools:
+                tensors[4:6] = snapshots.state, snapshots.conv_state
+            tensors += snapshots.indices, snapshots.positions
+        if journal is not None:
+            tensors += journal.tensors.values()
+            options += (journal.null_slot,)
+        return tensors, options
+
+    def run(self, plan: Plan, addresses: list[int], validate: bool) -> Tensor:
+        indices = self.read_indices, self.write_indices, self.cu_seqlens
+        if validate:
+            pools = {"state": self.state, "conv.state": self.conv and self.conv.state}
+            refuse_pending(plan.rules, pools, indices[0], indices[1], self.snapshots, own=self.journal)
+        listed = (
+            ()
+            if self.snapshots is None or self.convention != _OWN
+            else (self.snapshots.indices, self.snapshots.positions)
+        )
+        return plan.run(addresses, self.out, (*indices, *listed), validate)
+
+    @property
+    def snapshots_in_own_pools(self) -> bool:
+        """Naming the call's own pools is like naming none."""
+        return self.snapshots.state is self.state and self.snapshots.conv_state is getattr(self.conv, "state", None)
 
     def arrange(self) -> tuple[Arrangement, LayerSignature]:
         """The checked call, and its signature for dense inputs."""
@@ -60,6 +113,8 @@ class LayerCall:
         views["a"] = axes.of_decays(self.a)
         views["b"] = axes.of_value_heads("b", self.b)
         views["state"] = state = check.view("state", self.state, axes.state_shape)
+        if self.source is not None:
+            views |= {"next_state": state, "state": check.view("initial_state", self.source, state.shape)}
         index_views, scalars = check.indices(self.read_indices, self.write_indices, self.null_slot, axes.rows, state)
         views |= index_views | ({} if axes.edges is None else {"cu_seqlens": axes.edges})
         scale = request.key_dim**-0.5 if self.scale is None else checks.number("scale", self.scale)
@@ -67,6 +122,8 @@ class LayerCall:
         if self.gate is not None:
             views |= self._gate_views(check, request)
             scalars |= self._gate_scalars()
+        if self.convention.raw_beta:
+            scalars["beta_scale"] = self.beta_scale
         if self.conv is not None:
             views |= check.conv(self.conv, state.shape[0], request.channels)
         if self.norm is not None:
@@ -77,8 +134,16 @@ class LayerCall:
             flags = check.view("has_initial_state", self.has_initial_state, [axes.rows], types=BOOLS)
             views["has_initial_state"] = flags
         rules = IndexRules(axes.rows, state.shape[0], int(scalars["null_slot"]), axes.tokens)
-        if self.snapshots is not None:
-            views |= check.snapshots(self.snapshots, axes.rows, state, views.get("taps"))
+        if self.accepted is not None:
+            views["accepted"] = check.view("num_accepted_tokens", self.accepted, [axes.rows], types=INTEGERS)
+        if self.convention.snapshot_interval:
+            views["snapshot_state"] = check.view("snapshots.state", self.snapshots.state, ["slots", *state.shape[1:]])
+            scalars["snapshot_slots"] = views["snapshot_state"].shape[0]
+        elif self.snapshots is not None:
+            apart = self.snapshots
+            if self.snapshots_in_own_pools:
+                apart = replace(apart, state=None, conv_state=None)
+            views |= check.snapshots(apart, axes.rows, state, views.get("taps"))
             rules = replace(
                 rules, snapshot_slots=views["snapshot_state"].shape[0] if "snapshot_state" in views else None
             )
@@ -90,17 +155,25 @@ class LayerCall:
             rules = replace(rules, depth=self.journal.depth)
         scalars["search_steps"] = (axes.rows + 1).bit_length()
         out_shape = (*axes.leading, request.value_heads, request.value_dim)
-        written: dict[str, View] = {name: views[name] for name in _WRITTEN if name in views}
+        written: dict[str, View] = {name: views[name] for name in _POOLS if name in views}
         views = {"out": self._out_view(axes, views["v"], out_shape), **written, **views}
 
         vectors = frozenset({"q", "k", "v", "z", "out"} | ({"a"} if request.kind == "kda" else set()))
         call = Arrangement(runtime, views, vectors, scalars, rules, out_shape, self.v.dtype)
-        request = replace(request, state=state.dtype, layout=layout_of(state, runtime.target.is_gpu))
+        request = replace(request, state=views["state"].dtype, layout=layout_of(views["state"], runtime.target.is_gpu))
         tokens: Tokens = "one" if axes.edges is None else "ragged"
         activation = cast(Activation, "silu" if self.norm is None else self.norm.activation)
         operands = call.operands(dense=True)
         return call, LayerSignature(
-            operands, tokens, call.conv_width, request, self._gate_form, self.l2norm, activation, depth=rules.depth or 0
+            operands,
+            tokens,
+            call.conv_width,
+            request,
+            self._gate_form,
+            self.l2norm,
+            activation,
+            depth=rules.depth or 0,
+            convention=self.convention,
         )
 
     def _check_journal(self, journal: Records, axes: _Axes) -> None:
@@ -148,15 +221,6 @@ class LayerCall:
         if self.out is None:
             return axes.canonical(new_output_view(v, shape), has_channels=True)
         return checks.with_type_of(v, axes.of_value_heads("out", self.out, shape[-1]))
-
-
-def join_snapshots(snapshots: Snapshots, tensors: list[Any]) -> Snapshots:
-    """Add theirs to a call's tensors, which start with `out` and the `_WRITTEN`. The call's own pools count as none."""
-    if snapshots.state is tensors[1] and snapshots.conv_state is tensors[2]:
-        snapshots = replace(snapshots, state=None, conv_state=None)
-    tensors[3:5] = snapshots.state, snapshots.conv_state
-    tensors += snapshots.indices, snapshots.positions
-    return snapshots
 
 
 class _Axes:

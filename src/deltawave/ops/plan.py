@@ -12,14 +12,14 @@ from torch import Tensor
 
 from deltawave.compiler.ir import Kernel
 from deltawave.compiler.tensor import Operand, stride_name
+from deltawave.kernels.journal.records import RECORDS
 from deltawave.kernels.request import Operands
 from deltawave.ops.indices import IndexRules
 from deltawave.ops.overlap import refuse_overlap
 from deltawave.ops.views import View, input_operand, is_dense, pool_operand, weight_operand
 from deltawave.runtime.interface import Runtime
 
-_RECORDS = ("keys", "updates", "decays", "cursors", "arrivals", "inputs")
-_POOLS = ("state", "taps", "next_state", "next_taps", "snapshot_state", "snapshot_taps", *_RECORDS)
+_POOLS = ("state", "taps", "next_state", "next_taps", "snapshot_state", "snapshot_taps", *RECORDS)
 _LINE_BYTES = 128
 _WEIGHTS = ("A_log", "dt_bias", "conv_weight", "conv_bias", "norm_weight")
 
@@ -51,6 +51,8 @@ class Arrangement:
 
     def refuse_overlap(self) -> None:
         written = [view for name, view in self.views.items() if name == "out" or name in _POOLS]
+        if "next_state" in self.views:
+            written.remove(self.views["state"])
         refuse_overlap(list(self.views.values()), written)
 
     def operands(self, *, dense: bool) -> Operands:

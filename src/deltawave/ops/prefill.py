@@ -7,15 +7,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
-from deltawave.ops.layer import LayerCall, join_snapshots
+from deltawave.ops.layer import WRITTEN, LayerCall
+from deltawave.ops.operators import layer_operator
 from deltawave.ops.parts import Conv, Gate, Norm, Snapshots
 from deltawave.ops.plan import Plan
 from deltawave.ops.plan_cache import PlanCache
 from deltawave.ops.prefill_plan import NeedsCopies, plan_prefill
-from deltawave.ops.records import refuse_pending
 
-plans = PlanCache[Plan | NeedsCopies](written=5)
+plans = PlanCache[Plan | NeedsCopies](WRITTEN)
 
 
 def prefill(
@@ -57,33 +58,22 @@ def prefill(
         >>> dw.prefill(q, k, v, g, beta, state, cu_seqlens=edges, has_initial_state=resumes).shape
         torch.Size([100, 4, 64])
     """
-    # The tensors are in the order of `LayerCall.arrange`.
-    tensors: list[Any] = [out, state, None, None, None, q, k, v, a, b, read_indices, write_indices, cu_seqlens]
-    options: tuple[Any, ...] = null_slot, scale, l2norm, config, validate, *map(type, (gate, conv, norm, snapshots))
-    indices: tuple[Any, ...] = read_indices, write_indices, cu_seqlens
-    if isinstance(gate, Gate):
-        tensors += gate.A_log, gate.dt_bias
-        options += gate.lower_bound, gate.beta_scale
-    if isinstance(conv, Conv):
-        tensors[2] = conv.state
-        tensors += conv.weight, conv.bias
-    if isinstance(norm, Norm):
-        tensors += norm.z, norm.weight
-        options += norm.eps, norm.activation
-    tensors.append(has_initial_state)
-    if isinstance(snapshots, Snapshots):
-        snapshots = join_snapshots(snapshots, tensors)
-        indices += snapshots.indices, snapshots.positions
     layer = q, k, v, a, b, state, gate, conv, norm, read_indices, write_indices, null_slot, cu_seqlens, scale, l2norm
-    call = LayerCall(*layer, out, has_initial_state, snapshots)
-    plan, addresses = plans.find(tensors, options, lambda: plan_prefill(call, config, validate))
-    if isinstance(plan, Plan):
-        if validate:
-            refuse_pending(
-                plan.rules, {"state": state, "conv.state": tensors[2]}, read_indices, write_indices, snapshots
-            )
-        return plan.run(addresses, out, indices, validate)
-    return _with_copies(call, plan.names, config, validate)
+    return run_prefill(LayerCall(*layer, out, has_initial_state, snapshots), config, validate)
+
+
+def run_prefill(call: LayerCall, config: str | None = None, validate: bool = False) -> Tensor:
+    return (_operator if is_compiling() else _launch)(call, config, validate)
+
+
+def _launch(call: LayerCall, config: str | None, validate: bool) -> Tensor:
+    tensors, options = call.key()
+    plan, addresses = plans.find(tensors, (options, config, validate), lambda: plan_prefill(call, config, validate))
+    return (
+        call.run(plan, addresses, validate)
+        if isinstance(plan, Plan)
+        else _with_copies(call, plan.names, config, validate)
+    )
 
 
 @torch.no_grad()
@@ -91,11 +81,13 @@ def _with_copies(call: LayerCall, names: frozenset[str], config: str | None, val
     def dense(name: str, tensor: Tensor) -> Tensor:
         return tensor.clone(memory_format=torch.contiguous_format) if name in names else tensor
 
-    arguments = {name: given for name, given in vars(call).items() if name != "journal"}
-    arguments |= {name: dense(name, arguments[name]) for name in ("q", "k", "v", "a")}
-    arguments["norm"] = call.norm and replace(call.norm, z=dense("z", call.norm.z))
+    copies: dict[str, Any] = {name: dense(name, getattr(call, name)) for name in ("q", "k", "v", "a")}
+    call = call._replace(**copies, norm=call.norm and replace(call.norm, z=dense("z", call.norm.z)))
     if "out" not in names:
-        return prefill(**arguments, config=config, validate=validate)
-    out: Tensor = arguments.pop("out")
-    out.data.copy_(prefill(**arguments, config=config, validate=validate).view(out.shape))
+        return _launch(call, config, validate)
+    out: Tensor = call.out
+    out.data.copy_(_launch(call._replace(out=None), config, validate).view(out.shape))
     return out
+
+
+_operator = layer_operator("prefill", _launch)

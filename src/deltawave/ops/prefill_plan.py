@@ -50,7 +50,7 @@ def plan_prefill(layer: LayerCall, pin: str | None, validate: bool) -> Plan | Ne
         return plan_stages(call, signature, cpu_stages(signature, runtime.target))
 
     q, k, v = (call.views[name].dtype for name in "qkv")
-    strength = call.scalars.get("beta_scale") if signature.l2norm else None  # Only a gate has a beta_scale.
+    strength = call.scalars["beta_scale"] if signature.l2norm and signature.has_raw_beta else None
     choices = choose_prefill(signature.request, runtime.target, (q, k, v), strength, pin)
     pipelines = {size: choice.pipeline for size, choice in choices.items()}
     if layer.snapshots is not None:

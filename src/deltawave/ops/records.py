@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from deltawave.kernels.request import Request
+from deltawave.compiler.ir import F32
+from deltawave.kernels.journal.records import RECORDS
+from deltawave.kernels.request import Kind, Request
 from deltawave.ops.checks import FLOATS, INTEGERS, Checker
 from deltawave.ops.indices import IndexRules
 from deltawave.ops.overlap import pools_overlap, shared_slots
@@ -25,12 +27,10 @@ _alive: weakref.WeakSet[Records] = weakref.WeakSet()
 class Records:
     """`kernels.journal.records` has their axes."""
 
-    request: Request
-    depth: int
-    null_slot: int | None
     state: Tensor
     taps: Tensor | None
     tensors: dict[str, Tensor]
+    null_slot: int | None
 
     def __post_init__(self) -> None:
         _alive.add(self)
@@ -52,7 +52,22 @@ class Records:
             "cursors": zeros(torch.int32, heads, 2),
             "arrivals": zeros(torch.int32, request.key_heads),
         } | ({} if taps is None else {"inputs": zeros(taps.dtype, depth, request.channels)})
-        return Records(request, depth, null_slot, state, taps, tensors)
+        return Records(state, taps, tensors, null_slot)
+
+    @staticmethod
+    def of(state: Tensor, taps: Tensor | None, tensors: Sequence[Tensor], null_slot: int | None) -> Records:
+        return Records(state, taps, dict(zip(RECORDS, tensors, strict=False)), null_slot)
+
+    @property
+    def depth(self) -> int:
+        return self.tensors["keys"].shape[2]
+
+    @property
+    def request(self) -> Request:
+        """With the state's type and layout left open."""
+        (_, key_heads, _, key_dim), (_, heads, _, value_dim) = (self.tensors[x].shape for x in ("keys", "updates"))
+        kind: Kind = "kda" if self.tensors["decays"].shape[3] > 1 else "gdn"
+        return Request(kind, key_heads, heads, key_dim, value_dim, F32, conv=self.taps is not None)
 
     @property
     def pending(self) -> Tensor:
@@ -95,7 +110,7 @@ def refuse_pending(
     own: Records | None = None,
 ) -> None:
     """Raise if a call would touch a slot that is out of date, in any journal but its `own`. It synchronises."""
-    journals = [records for records in _alive if records is not own]
+    journals = [records for records in _alive if own is None or records.pending.data_ptr() != own.pending.data_ptr()]
     if not journals:
         return
     reads, writes, snapped = rules.touched(read, write, None if snapshots is None else snapshots.indices)
@@ -116,6 +131,9 @@ def refuse_pending(
 
 
 def _is_same_view(given: object, pool: Tensor | None) -> bool:
+    if torch.compiler.is_compiling():  # Tensors have no addresses yet.
+        return False
+
     def facts(x: Tensor) -> tuple[object, ...]:
         return x.data_ptr(), x.shape, x.stride(), x.dtype, x.device
 

@@ -38,6 +38,11 @@ class View:
         stride = self.strides[axis]
         return self._with_axes([*self.axes[:axis], (outer, stride * inner), (inner, stride), *self.axes[axis + 1 :]])
 
+    def swap(self, first: int, second: int) -> View:
+        axes = self.axes
+        axes[first], axes[second] = axes[second], axes[first]
+        return self._with_axes(axes)
+
     def _with_axes(self, axes: list[tuple[int, int]]) -> View:
         return replace(self, shape=tuple(size for size, _ in axes), strides=tuple(stride for _, stride in axes))
 

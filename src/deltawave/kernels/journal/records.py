@@ -22,6 +22,7 @@ from deltawave.kernels.conv import load_taps, slide, store_taps
 from deltawave.kernels.rows import Row
 
 MAX_DEPTH = 64
+RECORDS = "keys", "updates", "decays", "cursors", "arrivals", "inputs"
 
 
 class Records:

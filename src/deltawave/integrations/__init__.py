@@ -1,0 +1,1 @@
+"""deltawave behind other libraries' interfaces: Hugging Face models, and the functions of FLA, vLLM and SGLang."""

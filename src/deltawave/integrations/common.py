@@ -1,0 +1,126 @@
+"""What the drop-in functions share."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from deltawave.kernels.request import Convention
+from deltawave.ops.decode import decode
+from deltawave.ops.layer import LayerCall
+from deltawave.ops.parts import Gate, Snapshots
+
+CHUNK = 64
+"""The tokens between the states that FLA and the engines hand out."""
+
+
+class Unsupported(NotImplementedError, ValueError):
+    """An argument asks for something that deltawave does not do. Nothing has been written."""
+
+
+def refuse(function: str, /, **asked: object) -> None:
+    """Each of these must be None or False."""
+    for name, given in asked.items():
+        if given is not None and given is not False:
+            raise Unsupported(f"{name} is given; deltawave's {function} does not support it")
+
+
+def refuse_other_softplus(function: str, slope: float, threshold: float) -> None:
+    if (slope, threshold) != (1, 20):
+        raise Unsupported(
+            f"the softplus has beta {slope} and threshold {threshold}; deltawave's {function} needs 1 and 20"
+        )
+
+
+def activates(activation: bool | str | None) -> bool:
+    if activation not in (None, False, True, "silu", "swish"):
+        raise Unsupported(f"activation is {activation!r}; it needs to be 'silu', 'swish' or None")
+    return bool(activation)
+
+
+def gate_of(A_log: Tensor, dt_bias: Tensor | None, a: Tensor, lower_bound: float | None = None) -> Gate:
+    """Models keep these two in several shapes. `a` is `[B, T, Hv]` or `[B, T, Hv, DK]`."""
+    bias = A_log.new_zeros(a.shape[2:]) if dt_bias is None else dt_bias
+    return Gate(
+        A_log if A_log.dim() == 1 else A_log.flatten(), bias if bias.dim() == 1 else bias.flatten(), lower_bound
+    )
+
+
+def by_token(name: str, x: Tensor, like: Tensor, *channels: int) -> Tensor:
+    """An engine's `a` or `b` as `[B, T, Hv, *channels]`. It may come flat, and padded with further tokens."""
+    rows, tokens, heads = like.shape[:3]
+    if x.shape == (rows, tokens, heads, *channels):
+        return x
+    if x.numel() % (heads * max(channels, default=1)) == 0:
+        flat = x.reshape(-1, heads, *channels)
+        if len(flat) >= rows * tokens:
+            return torch.unflatten(flat[: rows * tokens], 0, (rows, tokens))
+    raise ValueError(
+        f"{name} has shape {list(x.shape)}; it needs {[heads, *channels]} for each of {rows * tokens} tokens"
+    )
+
+
+def count_rows(q: Tensor, cu_seqlens: Tensor | None) -> int:
+    if q.dim() != 4:
+        raise ValueError(f"q has shape {list(q.shape)}; it needs [B, T, H, K]")
+    return len(q) if cu_seqlens is None else len(cu_seqlens) - 1
+
+
+def packed_decode(
+    mixed_qkv: Tensor,
+    a: Tensor,
+    b: Tensor,
+    gate: Gate,
+    scale: float,
+    state: Tensor,
+    out: Tensor,
+    indices: Tensor,
+    l2norm: bool,
+    null_slot: int | None,
+) -> tuple[Tensor, Tensor]:
+    if state.dim() != 4 or mixed_qkv.dim() != 2 or out.dim() != 4 or out.shape[1] != 1:
+        shapes = f"{list(mixed_qkv.shape)}, {list(state.shape)} and {list(out.shape)}"
+        raise ValueError(
+            f"mixed_qkv, initial_state and out are {shapes}; they need [B, C], [slots, HV, V, K] and [B, 1, HV, V]"
+        )
+    _, heads, value_dim, key_dim = state.shape
+    key_heads, left_over = divmod(mixed_qkv.shape[1] - heads * value_dim, 2 * key_dim)
+    if key_heads < 1 or left_over:
+        raise ValueError(
+            f"mixed_qkv has {mixed_qkv.shape[1]} channels; it needs 2 * H * {key_dim} + {heads * value_dim}"
+        )
+    q, k, v = mixed_qkv.split_with_sizes([key_heads * key_dim, key_heads * key_dim, heads * value_dim], 1)
+    q, k, v = (
+        q.unflatten(1, (key_heads, key_dim)),
+        k.unflatten(1, (key_heads, key_dim)),
+        v.unflatten(1, (heads, value_dim)),
+    )
+    slots: dict[str, Any] = {"read_indices": indices, "null_slot": null_slot}
+    decode(q, k, v, a, b, state, gate=gate, **slots, scale=scale, l2norm=l2norm, out=out[:, 0])
+    return out, state
+
+
+def into_new_state(call: LayerCall, initial_state: Tensor | None, *, v_first: bool) -> tuple[LayerCall, Tensor]:
+    """The call that leaves `initial_state` alone, and the f32 state that it fills."""
+    q, v = call.q, call.v
+    rows, heads, sizes = count_rows(q, call.cu_seqlens), v.shape[2], (v.shape[-1], q.shape[-1])
+    state = q.new_empty(rows, heads, *(sizes if v_first else sizes[::-1]), dtype=torch.float32)
+    source = None
+    if initial_state is not None:
+        if initial_state.shape != state.shape:
+            raise ValueError(f"initial_state has shape {list(initial_state.shape)}; it needs {list(state.shape)}")
+        source = initial_state.contiguous() if v_first else initial_state.contiguous().mT
+    convention = call.convention._replace(loads=source is not None)
+    return call._replace(state=state if v_first else state.mT, source=source, convention=convention), state
+
+
+def with_chunk_states(call: LayerCall, count: int, *, v_first: bool = True) -> tuple[LayerCall, Tensor]:
+    """The call that also stores the state before each chunk, and the `[B, count, Hv, ...]` that takes them."""
+    q, sizes = call.q, call.state.shape[1:] if v_first else call.state.mT.shape[1:]
+    states = q.new_empty(len(q), count, *sizes)
+    pool = states.flatten(0, 1)
+    snapshots = Snapshots(None, state=pool if v_first else pool.mT)  # type: ignore[arg-type]
+    convention: Convention = call.convention._replace(snapshot_interval=CHUNK)
+    return call._replace(snapshots=snapshots, convention=convention), states

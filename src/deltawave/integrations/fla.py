@@ -1,0 +1,228 @@
+"""FLA's gated delta rule and KDA, for inference: `from deltawave.integrations.fla import chunk_kda`.
+
+q and k are `[B, T, H, K]` and v is `[B, T, HV, V]`. A state is `[N, HV, K, V]`, transposed with `state_v_first`.
+Each function returns the output and a new f32 state, or None. An argument that it cannot honour raises `Unsupported`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from deltawave.integrations.common import (
+    CHUNK,
+    Unsupported,
+    count_rows,
+    gate_of,
+    into_new_state,
+    refuse,
+    with_chunk_states,
+)
+from deltawave.kernels.request import Convention
+from deltawave.ops.decode import run_decode
+from deltawave.ops.layer import LayerCall
+from deltawave.ops.prefill import run_prefill
+
+__all__ = [
+    "Unsupported",
+    "chunk_gated_delta_rule",
+    "chunk_kda",
+    "fused_recurrent_gated_delta_rule",
+    "fused_recurrent_kda",
+]
+
+
+def fused_recurrent_gated_delta_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor | None = None,
+    gk: Tensor | None = None,
+    gv: Tensor | None = None,
+    beta: Tensor | None = None,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_gate_in_kernel: bool = False,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    state_v_first: bool = False,
+    cu_seqlens: Tensor | None = None,
+    **kwargs: Any,
+) -> tuple[Tensor, Tensor | None]:
+    """Token by token. It takes `g` or `gk` but not both, no `gv`, and one beta for a head."""
+    name = "fused_recurrent_gated_delta_rule"
+    refuse(name, gv=gv, **{"gk beside g": None if g is None else gk})
+    refuse(name, **{"a beta for each channel": beta is not None and beta.dim() > 3})
+    if use_gate_in_kernel and g is None:
+        raise ValueError("use_gate_in_kernel is set; it needs g")
+    a = g if g is not None else gk if gk is not None else v.new_zeros(v.shape[:-1])
+    b = v.new_ones(v.shape[:-1]) if beta is None else beta
+    call = LayerCall(q, k, v, a, b, None, cu_seqlens=cu_seqlens, scale=scale, l2norm=use_qk_l2norm_in_kernel)
+    call = _gated(call, use_gate_in_kernel, A_log, dt_bias, None, use_beta_sigmoid_in_kernel, allow_neg_eigval)
+    return _run(run_decode, call, initial_state, output_final_state, _v_first(name, state_v_first, kwargs))
+
+
+def chunk_gated_delta_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    state_v_first: bool = False,
+    cu_seqlens: Tensor | None = None,
+    cu_seqlens_cpu: Tensor | None = None,
+    chunk_indices: Tensor | None = None,
+    cp_context: object = None,
+    **kwargs: Any,
+) -> tuple[Tensor, Tensor | None]:
+    """In chunks. As in FLA, `use_gate_in_kernel`, `A_log`, `dt_bias` and `chunk_size` come among `kwargs`."""
+    name = "chunk_gated_delta_rule"
+    refuse(name, cp_context=cp_context)
+    kwargs.pop("chunk_size", None)  # It changes only how FLA rounds.
+    call = LayerCall(q, k, v, g, beta, None, cu_seqlens=cu_seqlens, scale=scale, l2norm=use_qk_l2norm_in_kernel)
+    has_gate, rate, bias = (kwargs.pop(x, None) for x in ("use_gate_in_kernel", "A_log", "dt_bias"))
+    call = _gated(call, has_gate, rate, bias, None, use_beta_sigmoid_in_kernel, allow_neg_eigval)
+    return _run(run_prefill, call, initial_state, output_final_state, _v_first(name, state_v_first, kwargs))
+
+
+def fused_recurrent_kda(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_gate_in_kernel: bool = False,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    lower_bound: float | None = None,
+    state_v_first: bool = False,
+    cu_seqlens: Tensor | None = None,
+    **kwargs: Any,
+) -> tuple[Tensor, Tensor | None]:
+    """Token by token."""
+    call = LayerCall(q, k, v, g, beta, None, cu_seqlens=cu_seqlens, scale=scale, l2norm=use_qk_l2norm_in_kernel)
+    call = _gated(call, use_gate_in_kernel, A_log, dt_bias, lower_bound, use_beta_sigmoid_in_kernel, allow_neg_eigval)
+    v_first = _v_first("fused_recurrent_kda", state_v_first, kwargs)
+    return _run(run_decode, call, initial_state, output_final_state, v_first)
+
+
+def chunk_kda(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_gate_in_kernel: bool = False,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    safe_gate: bool = False,
+    lower_bound: float | None = None,
+    disable_recompute: bool = False,
+    return_intermediate_states: bool = False,
+    state_v_first: bool = False,
+    cu_seqlens: Tensor | None = None,
+    cu_seqlens_cpu: Tensor | None = None,
+    cp_context: object = None,
+    use_graph: bool = False,
+    max_num_seqs: int | None = None,
+    **kwargs: Any,
+) -> tuple[Any, ...]:
+    """In chunks. As in FLA, `A_log`, `dt_bias` and `chunk_size` come among `kwargs`.
+
+    With `return_intermediate_states`, a third result has the state before each chunk, `[B, chunks, HV, ...]`. To count
+    those it reads `cu_seqlens_cpu`, or else waits for `cu_seqlens`.
+    """
+    other_chunks = kwargs.pop("chunk_size", CHUNK) != CHUNK and return_intermediate_states
+    refuse("chunk_kda", cp_context=cp_context, **{"a chunk_size but 64 for intermediate states": other_chunks})
+    if safe_gate and use_gate_in_kernel and lower_bound is None:
+        raise ValueError("safe_gate and use_gate_in_kernel are set; they need lower_bound")
+    call = LayerCall(q, k, v, g, beta, None, cu_seqlens=cu_seqlens, scale=scale, l2norm=use_qk_l2norm_in_kernel)
+    rate, bias = kwargs.pop("A_log", None), kwargs.pop("dt_bias", None)
+    call = _gated(call, use_gate_in_kernel, rate, bias, lower_bound, use_beta_sigmoid_in_kernel, allow_neg_eigval)
+    chunks = None
+    if return_intermediate_states:
+        edges = cu_seqlens if cu_seqlens_cpu is None else cu_seqlens_cpu
+        chunks = sum(-(-length // CHUNK) for length in ([q.shape[1]] if edges is None else edges.diff().tolist()))
+    return _run(
+        run_prefill, call, initial_state, output_final_state, _v_first("chunk_kda", state_v_first, kwargs), chunks
+    )
+
+
+def _gated(
+    call: LayerCall,
+    has_gate: bool,
+    A_log: Tensor | None,
+    dt_bias: Tensor | None,
+    lower_bound: float | None,
+    raw_beta: bool,
+    doubles_beta: bool,
+) -> LayerCall:
+    count_rows(call.q, call.cu_seqlens)
+    if doubles_beta and not raw_beta:
+        raise ValueError("allow_neg_eigval is set; it needs use_beta_sigmoid_in_kernel")
+    if has_gate and A_log is None and lower_bound is None:
+        raise ValueError("use_gate_in_kernel is set; it needs A_log")
+    rate = call.a.new_zeros(call.a.shape[2]) if has_gate and A_log is None else A_log
+    gate = gate_of(rate, dt_bias, call.a, lower_bound) if has_gate and rate is not None else None
+    return call._replace(gate=gate, convention=Convention(raw_beta=bool(raw_beta)), beta_scale=1.0 + doubles_beta)
+
+
+def _v_first(function: str, state_v_first: bool, kwargs: dict[str, Any]) -> bool:
+    """The last of a function's `kwargs` is this flag's former name. FLA ignores any others, and we do not."""
+    transposed = kwargs.pop("transpose_state_layout", False)
+    refuse(function, **kwargs)
+    return state_v_first or bool(transposed)
+
+
+def _run(
+    run: Callable[[LayerCall], Tensor],
+    call: LayerCall,
+    initial_state: Tensor | None,
+    returns_state: bool,
+    v_first: bool,
+    chunks: int | None = None,
+) -> tuple[Any, ...]:
+    call, state = into_new_state(call, initial_state, v_first=v_first)
+    states: list[Tensor] = []
+    if chunks is not None:
+        call, *states = with_chunk_states(call, chunks, v_first=v_first)
+    results = [run(call), state, *states]
+    inputs = [*call[:5], initial_state, *(() if call.gate is None else (call.gate.A_log, call.gate.dt_bias))]
+    if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs):
+        results = list(_NoBackward.apply(results, *inputs))  # type: ignore[no-untyped-call]
+    return results[0], results[1] if returns_state else None, *results[2:]
+
+
+class _NoBackward(torch.autograd.Function):
+    """Without it, the inputs would silently get no gradient."""
+
+    @staticmethod
+    def forward(context: Any, results: list[Tensor], *inputs: Tensor | None) -> tuple[Tensor, ...]:
+        return tuple(results)
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> None:
+        raise Unsupported("deltawave is for inference, and has no backward pass; train with FLA's own function")

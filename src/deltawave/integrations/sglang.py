@@ -1,0 +1,247 @@
+"""SGLang's functions for GDN and KDA. A pool is `[slots, HV, V, K]`, and a negative index marks a padded row.
+
+An argument that they cannot honour raises `Unsupported`: tree drafts, and ReplaySSM's rings.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from deltawave.integrations import common
+from deltawave.integrations.common import CHUNK, Unsupported, refuse
+from deltawave.kernels.request import Convention
+from deltawave.ops.conv_update import conv_update
+from deltawave.ops.decode import run_decode
+from deltawave.ops.layer import LayerCall
+from deltawave.ops.parts import Gate, Snapshots
+from deltawave.ops.prefill import run_prefill
+
+__all__ = [
+    "Unsupported",
+    "causal_conv1d_update",
+    "chunk_gated_delta_rule",
+    "chunk_kda",
+    "fused_recurrent_gated_delta_rule_packed_decode",
+    "fused_recurrent_kda_packed_decode",
+    "fused_sigmoid_gating_delta_rule_update",
+]
+
+
+def fused_recurrent_gated_delta_rule_packed_decode(
+    mixed_qkv: Tensor,
+    a: Tensor,
+    b: Tensor,
+    A_log: Tensor,
+    dt_bias: Tensor,
+    scale: float,
+    initial_state: Tensor,
+    out: Tensor,
+    ssm_state_indices: Tensor,
+    use_qk_l2norm_in_kernel: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """One token for each row of `mixed_qkv`, `[B, C]`, in place. It returns `out`, `[B, 1, HV, V]`, and the pool."""
+    rest = scale, initial_state, out, ssm_state_indices, use_qk_l2norm_in_kernel
+    return common.packed_decode(mixed_qkv, a, b, Gate(A_log, dt_bias), *rest, None)
+
+
+def fused_recurrent_kda_packed_decode(
+    mixed_qkv: Tensor,
+    a: Tensor,
+    b: Tensor,
+    A_log: Tensor,
+    dt_bias: Tensor,
+    scale: float,
+    initial_state: Tensor,
+    out: Tensor,
+    ssm_state_indices: Tensor,
+    use_qk_l2norm_in_kernel: bool = False,
+    lower_bound: float | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The same for KDA, with `a` as `[B, HV * K]`."""
+    if a.dim() != 2 or a.shape[1] != b.shape[-1] * initial_state.shape[-1]:
+        raise ValueError(f"a has shape {list(a.shape)}; it needs [B, {b.shape[-1]} * {initial_state.shape[-1]}]")
+    rest = scale, initial_state, out, ssm_state_indices, use_qk_l2norm_in_kernel
+    decays = a.unflatten(1, (b.shape[-1], -1))
+    return common.packed_decode(mixed_qkv, decays, b, Gate(A_log, dt_bias, lower_bound), *rest, None)
+
+
+def fused_sigmoid_gating_delta_rule_update(
+    A_log: Tensor,
+    a: Tensor,
+    dt_bias: Tensor,
+    softplus_beta: float,
+    softplus_threshold: float,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    b: Tensor,
+    initial_state_source: Tensor,
+    initial_state_indices: Tensor,
+    scale: float | None = None,
+    use_qk_l2norm_in_kernel: bool = False,
+    cu_seqlens: Tensor | None = None,
+    is_kda: bool = False,
+    lower_bound: float | None = None,
+    disable_state_update: bool = False,
+    intermediate_states_buffer: Tensor | None = None,
+    intermediate_state_indices: Tensor | None = None,
+    cache_steps: int | None = None,
+    retrieve_parent_token: Tensor | None = None,
+    cache_ring: bool = False,
+    replayssm_rawv: Tensor | None = None,
+    replayssm_rawk: Tensor | None = None,
+    replayssm_g: Tensor | None = None,
+    replayssm_beta: Tensor | None = None,
+    match_cutedsl_decode: bool = False,
+) -> Tensor:
+    """Decode, or verify a chain of drafts.
+
+    Row `n`'s state after token `t` goes to `intermediate_states_buffer[intermediate_state_indices[n], t]`.
+    """
+    name, scratch = "fused_sigmoid_gating_delta_rule_update", intermediate_states_buffer
+    refuse(
+        name,
+        retrieve_parent_token=retrieve_parent_token,
+        cache_ring=cache_ring,
+        match_cutedsl_decode=match_cutedsl_decode,
+    )
+    refuse(
+        name,
+        replayssm_rawv=replayssm_rawv,
+        replayssm_rawk=replayssm_rawk,
+        replayssm_g=replayssm_g,
+        replayssm_beta=replayssm_beta,
+    )
+    common.refuse_other_softplus(name, softplus_beta, softplus_threshold)
+    a, b = common.by_token("a", a, v, *[q.shape[-1]] * is_kda), common.by_token("b", b, v)
+    call = LayerCall(q, k, v, a, b, None, common.gate_of(A_log, dt_bias, a, lower_bound), cu_seqlens=cu_seqlens)
+    call = call._replace(
+        scale=scale, l2norm=use_qk_l2norm_in_kernel, convention=Convention(stores=not disable_state_update)
+    )
+    call = _on_pool(call, initial_state_source, initial_state_indices)
+    if scratch is not None:
+        if intermediate_state_indices is None or scratch.dim() != 5:
+            raise ValueError("intermediate_states_buffer needs to be [rows, steps, HV, V, K], and to have its indices")
+        rows, (capacity, steps) = common.count_rows(q, cu_seqlens), scratch.shape[:2]
+        spacing, left_over = divmod(scratch.stride(0), scratch.stride(1))
+        refuse(name, **{"a buffer whose rows are no whole number of steps apart": left_over > 0 or spacing < steps})
+        pool = scratch.as_strided((max(0, (capacity - 1) * spacing + steps), *scratch.shape[2:]), scratch.stride()[1:])
+        snapshots = Snapshots(intermediate_state_indices[:rows, None].expand(-1, steps), state=pool)
+        call = call._replace(snapshots=snapshots, convention=call.convention._replace(snapshot_spacing=spacing))
+    return run_decode(call)
+
+
+def causal_conv1d_update(
+    x: Tensor,
+    conv_state: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    activation: bool | str | None = None,
+    cache_seqlens: Tensor | None = None,
+    conv_state_indices: Tensor | None = None,
+    num_accept_tokens: Tensor | None = None,
+    intermediate_conv_window: Tensor | None = None,
+    intermediate_state_indices: Tensor | None = None,
+    retrieve_next_token: Tensor | None = None,
+    retrieve_next_sibling: Tensor | None = None,
+    retrieve_parent_token: Tensor | None = None,
+    pad_slot_id: int | None = -1,
+    metadata: object = None,
+    validate_data: bool = False,
+) -> Tensor:
+    """The conv of `x`, `[B, C]` or `[B, C, T]`, into a new tensor.
+
+    Row `n`'s taps after token `t` go to `intermediate_conv_window[intermediate_state_indices[n], t]`.
+    """
+    name, windows = "causal_conv1d_update", intermediate_conv_window
+    refuse(name, cache_seqlens=cache_seqlens, retrieve_next_token=retrieve_next_token, metadata=metadata)
+    refuse(name, retrieve_next_sibling=retrieve_next_sibling, retrieve_parent_token=retrieve_parent_token)
+    out, rows = torch.empty_like(x), len(x)
+    conv_update(
+        x,
+        out,
+        conv_state,
+        weight,
+        bias,
+        activates=common.activates(activation),
+        indices=None if conv_state_indices is None else conv_state_indices[:rows],
+        null_slot=None if conv_state_indices is None else pad_slot_id,
+        counts=None if num_accept_tokens is None else num_accept_tokens[:rows],
+        windows=windows,
+        window_indices=None
+        if windows is None or intermediate_state_indices is None
+        else intermediate_state_indices[:rows],
+    )
+    return out
+
+
+def chunk_gated_delta_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    initial_state_indices: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+    head_first: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    inplace_update: bool = True,
+) -> tuple[Tensor, None, Tensor]:
+    """Prefill on the pool. It returns the output, None, and the state before each chunk of 64 tokens."""
+    refuse("chunk_gated_delta_rule", head_first=head_first)
+    call = LayerCall(q, k, v, g, beta, None, cu_seqlens=cu_seqlens, scale=scale, l2norm=use_qk_l2norm_in_kernel)
+    call = _on_pool(call._replace(convention=Convention(stores=inplace_update)), initial_state, initial_state_indices)
+    call, states = common.with_chunk_states(call, _most_chunks(call))
+    return run_prefill(call), None, states
+
+
+def chunk_kda(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    initial_state_indices: Tensor | None = None,
+    use_qk_l2norm_in_kernel: bool = False,
+    cu_seqlens: Tensor | None = None,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    lower_bound: float | None = None,
+    output_intermediate_states: bool = False,
+    track_state: Tensor | None = None,
+    track_chunk_idx: Tensor | None = None,
+    beta_is_raw: bool = False,
+    chunk_indices: Tensor | None = None,
+    chunk_offsets: Tensor | None = None,
+    **kwargs: Any,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Prefill on the pool. It returns the output, and if asked the state before each chunk of 64 tokens."""
+    refuse("chunk_kda", track_state=track_state, track_chunk_idx=track_chunk_idx, **kwargs)
+    g, beta = common.by_token("g", g, v, q.shape[-1]), common.by_token("beta", beta, v)
+    gate = None if A_log is None else common.gate_of(A_log, dt_bias, g, lower_bound)
+    call = LayerCall(q, k, v, g, beta, None, gate, cu_seqlens=cu_seqlens, scale=scale, l2norm=use_qk_l2norm_in_kernel)
+    call = _on_pool(call._replace(convention=Convention(raw_beta=beta_is_raw)), initial_state, initial_state_indices)
+    if not output_intermediate_states:
+        return run_prefill(call)
+    call, states = common.with_chunk_states(call, _most_chunks(call))
+    return run_prefill(call), states
+
+
+def _on_pool(call: LayerCall, pool: Tensor | None, indices: Tensor | None) -> LayerCall:
+    if pool is None:
+        return common.into_new_state(call, None, v_first=True)[0]
+    rows = common.count_rows(call.q, call.cu_seqlens)
+    return call._replace(state=pool, read_indices=None if indices is None else indices[:rows])
+
+
+def _most_chunks(call: LayerCall) -> int:
+    """Ragged rows' chunks lie back to back. To count them would mean waiting for the GPU, so some room may be left."""
+    rows = 1 if call.cu_seqlens is None else len(call.cu_seqlens) - 1
+    return int(call.q.shape[1] + rows * (CHUNK - 1)) // CHUNK

@@ -1,0 +1,1 @@
+"""`deltawave.patch`: Hugging Face models on deltawave."""

@@ -1,0 +1,64 @@
+"""All between a layer's projections, on the cache's own tensors.
+
+The cache's state is `[B, Hv, DK, DV]`. Its taps, `[B, C, W]`, start with one that nothing reads, and that we leave.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from deltawave.integrations.transformers.families import Projected
+from deltawave.ops.decode import decode, run_decode
+from deltawave.ops.layer import LayerCall
+from deltawave.ops.parts import Conv, Norm, Snapshots
+from deltawave.ops.prefill import prefill, run_prefill
+
+
+def advance(inputs: Projected, weight: Tensor, bias: Tensor | None, norm: Norm, entry: Any) -> Tensor:
+    """`entry` is the layer's part of the cache, or None."""
+    q, k, v, a, b, _, gate = inputs
+    (rows, tokens, _, key_dim), (channels, width) = q.shape, weight.shape
+    if entry is None or not (entry.is_conv_states_initialized[0] and entry.is_recurrent_states_initialized[0]):
+        taps = q.new_zeros(rows, channels, width)
+        state = q.new_zeros(rows, gate.A_log.shape[0], key_dim, v.shape[-1], dtype=torch.float32)
+        if entry is not None:
+            entry.lazy_initialization(conv_states=taps, recurrent_states=state, conv_kernel_size=width)
+    if entry is not None:
+        if entry.record_past:
+            return _advance_recording(inputs, weight, bias, norm, entry)
+        taps, state, entry.has_previous_state[0] = entry.conv_states[0], entry.recurrent_states[0], True
+        if hasattr(entry, "cumulative_length_linear"):
+            entry.cumulative_length_linear.add_(tokens)
+    conv = Conv(taps[..., 1 - width :], weight, bias)
+    return (decode if tokens == 1 else prefill)(q, k, v, a, b, state.mT, gate=gate, conv=conv, norm=norm)
+
+
+def _advance_recording(inputs: Projected, weight: Tensor, bias: Tensor | None, norm: Norm, entry: Any) -> Tensor:
+    """Tokens may be taken back: the cache keeps all of the conv's inputs, and the states after the last few tokens.
+
+    The new state goes into a new tensor, so that the old one joins the history without being copied.
+    """
+    q, k, v, a, b, _, gate = inputs
+    (rows, tokens), (channels, width), old = q.shape[:2], weight.shape, entry.recurrent_states[0]
+    taps = q.new_zeros(rows, channels, width)
+    if entry.has_previous_state[0] and (known := min(width, entry.conv_states[0].shape[-1])):
+        taps[..., -known:] = entry.conv_states[0][..., -known:]
+    entry.update_conv_state(torch.cat([x.flatten(2) for x in (q, k, v)], dim=2).mT, 0, conv_kernel_size=width)
+
+    history = getattr(entry, "recurrent_states_history", None)
+    kept = 0 if history is None else min(entry.recurrent_states_to_keep, tokens - 1)
+    new, earlier = old.new_empty(old.shape), old.new_empty(kept, *old.shape)
+    call = LayerCall(q, k, v, a, b, new.mT, gate, Conv(taps[..., 1:], weight, bias), norm, source=old.mT)
+    if kept:
+        slots = torch.arange(kept * rows, device=q.device).view(kept, rows).T
+        positions = torch.arange(tokens - kept, tokens, device=q.device).expand(rows, kept)
+        unused_taps = taps.new_empty(kept * rows, channels, width - 1)
+        call = call._replace(snapshots=Snapshots(slots, positions, earlier.flatten(0, 1).mT, unused_taps))
+    out = (run_decode if tokens == 1 else run_prefill)(call)
+    if history is not None:
+        history[0].extend([old, *earlier])
+    entry.recurrent_states[0] = new
+    return out
