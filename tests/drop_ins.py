@@ -26,9 +26,9 @@ def case(peer, **variants):
     return register
 
 
-def layer(backend, kind, rows, tokens, slots, gate="softplus", state=F32):
+def layer(backend, kind, rows, tokens, slots, gate="softplus", heads=(2, 4)):
     dims = (128, 128) if backend.device != "cpu" else (16, 32)
-    call = make_call(backend, kind, (2, 4), dims, rows, (tokens,), BF16, state, gate=gate, slots=slots)
+    call = make_call(backend, kind, heads, dims, rows, (tokens,), BF16, F32, gate=gate, slots=slots)
     return call | {"read_indices": None, "write_indices": None}
 
 
@@ -172,7 +172,7 @@ def _(backend):
 
 
 def on_pool(backend, kind, gate="ready", **extras):
-    call = layer(backend, kind, 1, 200, 4, gate)
+    call = layer(backend, kind, 1, 200, 4, gate, (2, 2 if kind == "kda" else 4))  # SGLang's KDA has no groups.
     call |= {"cu_seqlens": indices(backend, [0, 64, 67, 200]), "read_indices": indices(backend, [3, 0, 2])}
     arguments = {name: call[name] for name in (*"qkv", "cu_seqlens")} | {"g": call["a"], "beta": call["b"]}
     arguments |= {"initial_state": call["state"], "initial_state_indices": call["read_indices"]}

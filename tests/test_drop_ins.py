@@ -6,8 +6,9 @@ import inspect
 import pytest
 import torch
 from drop_ins import CASES, run
-from layers import all_same_bits, indices
+from layers import all_same_bits, indices, make_call
 
+import deltawave as dw
 from deltawave.integrations import fla, sglang, vllm
 from deltawave.runtime.interface import Runtime
 from deltawave.tuning.accuracy import head_error, limit
@@ -129,8 +130,24 @@ def test_flas_optional_gates_and_the_former_name_of_its_layout(cpu):
         got = fla.fused_recurrent_gated_delta_rule(**arguments, **given)
         torch.testing.assert_close(got, fla.fused_recurrent_kda(**arguments, g=meant, beta=ones))
     fresh = arguments | {"g": g, "beta": ones, "initial_state": None}
-    assert fla.chunk_kda(**fresh, transpose_state_layout=True)[1].shape == (3, 4, 32, 16)
+    with pytest.warns(DeprecationWarning, match="now called state_v_first"):
+        assert fla.chunk_kda(**fresh, transpose_state_layout=True)[1].shape == (3, 4, 32, 16)
     assert fla.chunk_kda(**fresh | {"output_final_state": False})[1] is None
+
+
+@pytest.mark.parametrize("v_first", [False, True])
+def test_flas_functions_take_any_head_size(hardware, v_first):
+    call = make_call(hardware, "kda", dims=(20, 12), tokens=(5,), slots=2) | {
+        "read_indices": None,
+        "write_indices": None,
+    }
+    gate, state = call["gate"], call["state"].clone() if v_first else call["state"].mT.clone()
+    flags = dict.fromkeys((f"use_{x}_in_kernel" for x in ("gate", "qk_l2norm", "beta_sigmoid")), True)
+    got = fla.fused_recurrent_kda(
+        *(call[x] for x in "qkvab"), gate.A_log, gate.dt_bias, None, state, True, state_v_first=v_first, **flags
+    )
+    want = dw.reference.decode(**call).float(), call["state"] if v_first else call["state"].mT
+    torch.testing.assert_close(got, want)
 
 
 def test_a_backward_pass_says_that_there_is_none(cpu):

@@ -6,11 +6,14 @@ Each function returns the output and a new f32 state, or None. An argument that 
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from deltawave.integrations.common import (
     CHUNK,
@@ -91,7 +94,7 @@ def chunk_gated_delta_rule(
     """In chunks. As in FLA, `use_gate_in_kernel`, `A_log`, `dt_bias` and `chunk_size` come among `kwargs`."""
     name = "chunk_gated_delta_rule"
     refuse(name, cp_context=cp_context)
-    kwargs.pop("chunk_size", None)  # It changes only how FLA rounds.
+    _chunk_size(kwargs, 16, 32, 64)
     call = LayerCall(q, k, v, g, beta, None, cu_seqlens=cu_seqlens, scale=scale, l2norm=use_qk_l2norm_in_kernel)
     has_gate, rate, bias = (kwargs.pop(x, None) for x in ("use_gate_in_kernel", "A_log", "dt_bias"))
     call = _gated(call, has_gate, rate, bias, None, use_beta_sigmoid_in_kernel, allow_neg_eigval)
@@ -155,7 +158,7 @@ def chunk_kda(
     With `return_intermediate_states`, a third result has the state before each chunk, `[B, chunks, HV, ...]`. To count
     those it reads `cu_seqlens_cpu`, or else waits for `cu_seqlens`.
     """
-    other_chunks = kwargs.pop("chunk_size", CHUNK) != CHUNK and return_intermediate_states
+    other_chunks = _chunk_size(kwargs, 32, 64) != CHUNK and return_intermediate_states
     refuse("chunk_kda", cp_context=cp_context, **{"a chunk_size but 64 for intermediate states": other_chunks})
     if safe_gate and use_gate_in_kernel and lower_bound is None:
         raise ValueError("safe_gate and use_gate_in_kernel are set; they need lower_bound")
@@ -191,10 +194,34 @@ def _gated(
 
 
 def _v_first(function: str, state_v_first: bool, kwargs: dict[str, Any]) -> bool:
-    """The last of a function's `kwargs` is this flag's former name. FLA ignores any others, and we do not."""
-    transposed = kwargs.pop("transpose_state_layout", False)
+    """All that may be left of `kwargs` is this flag's former name. FLA ignores any others, and we do not."""
+    if "transpose_state_layout" in kwargs:
+        if state_v_first:
+            raise ValueError("Cannot pass both state_v_first and its former name, transpose_state_layout")
+        warnings.warn("transpose_state_layout is now called state_v_first", DeprecationWarning, stacklevel=3)
+        state_v_first = kwargs.pop("transpose_state_layout")
     refuse(function, **kwargs)
-    return state_v_first or bool(transposed)
+    return state_v_first
+
+
+def _chunk_size(kwargs: dict[str, Any], *allowed: int) -> int:
+    """It changes only how FLA rounds."""
+    size: int = kwargs.pop("chunk_size", CHUNK)
+    if size not in allowed:
+        raise ValueError(f"chunk_size is {size!r}; it needs to be one of {', '.join(map(str, allowed))}")
+    return size
+
+
+def _padded(call: LayerCall, state: Tensor | None, v_first: bool) -> tuple[LayerCall, Tensor | None]:
+    """Copies with head sizes that are multiples of 8. The new channels hold zeros, and so add nothing."""
+    key_dim, gate = call.q.shape[-1], call.gate
+    keys, values = (0, -key_dim % 8), (0, -call.v.shape[-1] % 8)
+    if call.a.dim() == call.q.dim():
+        gate = gate and replace(gate, dt_bias=pad(gate.dt_bias.view(-1, key_dim), keys))
+        call = call._replace(a=pad(call.a, keys), gate=gate)
+    scale = key_dim**-0.5 if call.scale is None else call.scale
+    call = call._replace(q=pad(call.q, keys), k=pad(call.k, keys), v=pad(call.v, values), scale=scale)
+    return call, None if state is None else pad(state, keys + values if v_first else values + keys)
 
 
 def _run(
@@ -205,12 +232,21 @@ def _run(
     v_first: bool,
     chunks: int | None = None,
 ) -> tuple[Any, ...]:
+    inputs = [*call[:5], initial_state, *(() if call.gate is None else (call.gate.A_log, call.gate.dt_bias))]
+    key_dim, value_dim = call.q.shape[-1], call.v.shape[-1]
+    if is_odd := key_dim % 8 or value_dim % 8:
+        call, initial_state = _padded(call, initial_state, v_first)
     call, state = into_new_state(call, initial_state, v_first=v_first)
     states: list[Tensor] = []
     if chunks is not None:
         call, *states = with_chunk_states(call, chunks, v_first=v_first)
     results = [run(call), state, *states]
-    inputs = [*call[:5], initial_state, *(() if call.gate is None else (call.gate.A_log, call.gate.dt_bias))]
+    if is_odd:
+        rows, columns = (value_dim, key_dim) if v_first else (key_dim, value_dim)
+        results = [
+            results[0][..., :value_dim].contiguous(),
+            *(x[..., :rows, :columns].contiguous() for x in results[1:]),
+        ]
     if torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in inputs):
         results = list(_NoBackward.apply(results, *inputs))  # type: ignore[no-untyped-call]
     return results[0], results[1] if returns_state else None, *results[2:]

@@ -1,0 +1,105 @@
+"""Time a Hugging Face model with random weights, patched and not, eagerly and in bf16. It prints a JSON line for each.
+
+`layer` is one layer of Qwen3.5-4B, less its projections. `model` is `generate` on a model of Qwen3.5-0.8B's shape.
+The original uses FLA on a GPU, if that is installed.
+
+Usage: python benchmarks/hugging_face.py [DEVICE [layer|model ...]]
+"""
+
+import copy
+import json
+import statistics
+import sys
+import time
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+from transformers import DynamicCache, Qwen3_5ForCausalLM, Qwen3_5TextConfig
+from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5GatedDeltaNet
+
+import deltawave as dw
+
+SMALLEST = {
+    "hidden_size": 1024,
+    "intermediate_size": 3584,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "linear_num_value_heads": 16,
+    "tie_word_embeddings": True,
+}
+PROMPT, SHORT_PROMPT, NEW_TOKENS = 1024, 8, 16
+
+
+class Ready(nn.Module):
+    """A projection that costs nothing after its first call at each shape."""
+
+    def __init__(self, projection: nn.Module) -> None:
+        super().__init__()
+        self.projection, self.results = projection, {}
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.shape not in self.results:
+            self.results[x.shape] = self.projection(x)
+        return self.results[x.shape]
+
+
+def race(device: str, arms: list[Callable[[], object]], calls: int, rounds: int) -> list[float]:
+    """Each arm's median seconds for a call. They take turns."""
+    times: list[list[float]] = [[] for _ in arms]
+    for _ in range(rounds + 1):
+        for arm, samples in zip(arms, times, strict=True):
+            torch.zeros(1, device=device).item()
+            start = time.perf_counter()
+            for _ in range(calls):
+                arm()
+            torch.zeros(1, device=device).item()
+            samples.append((time.perf_counter() - start) / calls)
+    return [statistics.median(samples[1:]) for samples in times]
+
+
+def time_layer(device: str, rounds: int = 9) -> None:
+    config = Qwen3_5TextConfig(hidden_size=2560, num_hidden_layers=1, layer_types=["linear_attention"])
+    theirs = Qwen3_5GatedDeltaNet(config, layer_idx=0).to(device, torch.bfloat16)
+    theirs.dt_bias.uniform_(-7, -2)
+    for name in ("in_proj_qkv", "in_proj_z", "in_proj_a", "in_proj_b"):
+        setattr(theirs, name, Ready(getattr(theirs, name)))
+    theirs.out_proj = nn.Identity()
+    layers = dw.patch(copy.deepcopy(theirs)), theirs
+    for rows, tokens in ((1, 1), (16, 1), (1, PROMPT)):
+        x = torch.randn(rows, tokens, config.hidden_size, device=device, dtype=torch.bfloat16)
+        arms = [lambda layer=layer, cache=DynamicCache(config=config), x=x: layer(x, cache) for layer in layers]  # noqa: B008
+        if tokens == 1:  # The first token goes through the original's prefill.
+            [arm() for arm in arms]
+        got, want = (arm().float() for arm in arms)
+        error = float((got - want).norm() / want.norm())
+        assert error < 2e-2, f"the outputs differ by {error}"
+        ours, original = race(device, arms, 3 if device == "cpu" and rows * tokens > 1 else 20, rounds)
+        times = {"us": 1e6 * ours, "original_us": 1e6 * original, "speedup": original / ours, "difference": error}
+        print(json.dumps({"part": "layer", "rows": rows, "tokens": tokens} | times), flush=True)
+
+
+def time_model(device: str, rounds: int = 3) -> None:
+    with torch.device(device):
+        theirs = Qwen3_5ForCausalLM(Qwen3_5TextConfig(**SMALLEST)).bfloat16().eval()
+    models = dw.patch(copy.deepcopy(theirs)), theirs
+    for rows, tokens, new in ((1, SHORT_PROMPT, NEW_TOKENS), (16, SHORT_PROMPT, NEW_TOKENS), (1, PROMPT, 1)):
+        ids = torch.randint(1000, (rows, tokens), device=device)
+        options = {"input_ids": ids, "max_new_tokens": new, "min_new_tokens": new, "do_sample": False}
+        arms = [lambda model=model, options=options: model.generate(**options) for model in models]
+        ours, original = (rows * (new if new > 1 else tokens) / seconds for seconds in race(device, arms, 1, rounds))
+        rates = {"tokens_per_s": ours, "original_tokens_per_s": original, "speedup": ours / original}
+        print(json.dumps({"part": "model", "rows": rows, "prompt": tokens, "new_tokens": new} | rates), flush=True)
+
+
+@torch.no_grad()
+def main() -> None:
+    device, *parts = sys.argv[1:] or ["cuda" if torch.cuda.is_available() else "cpu"]
+    torch.manual_seed(0)
+    for part in parts or ("layer", "model"):
+        {"layer": time_layer, "model": time_model}[part](device)
+
+
+if __name__ == "__main__":
+    main()
