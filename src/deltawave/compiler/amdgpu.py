@@ -118,6 +118,22 @@ class AmdgpuLowering(Lowering):
             x = self.builder.bitcast(self._opaque(self.builder.bitcast(x, vector_of(FLOAT, op.width))), x.type)
         return super().lower_convert(op, x)
 
+    # Each fp8 instruction takes or gives a pair: the half of a word that its last operand selects.
+
+    def lower_narrow_fp8(self, op: Op, floats: LLValue) -> LLValue:
+        words = [INT32(0)] * op.width
+        for pair in range(2 * op.width):
+            operands = self.take(floats, [2 * pair]), self.take(floats, [2 * pair + 1]), words[pair // 2]
+            words[pair // 2] = self.intrinsic(f"cvt.pk.{op.attr.value}.f32", INT32, *operands, INT1(pair % 2))
+        return self.concat(words)
+
+    def lower_widen_fp8(self, op: Op, words: LLValue, *scale: LLValue) -> LLValue:
+        name, result = f"cvt.{'scalef32.' * len(scale)}pk.f32.{op.attr.value}", vector_of(FLOAT, 2)
+        halves = ((self.take(words, [pair // 2]), INT1(pair % 2)) for pair in range(op.width // 2))
+        return self.concat([self.intrinsic(name, result, word, *scale, half) for word, half in halves])
+
+    lower_widen_scaled_fp8 = lower_widen_fp8
+
     def lower_thread_id(self, op: Op) -> LLValue:
         return self.intrinsic("workitem.id.x", INT32)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import string
 import struct
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -13,7 +14,7 @@ from deltawave.compiler.targets import Target
 
 
 class DType(Enum):
-    """Arithmetic is in f32, i32 and i64. The 16-bit types are only loaded, converted and stored."""
+    """Arithmetic is in f32, i32 and i64. The 8- and 16-bit types are only loaded, converted and stored."""
 
     BOOL = "bool"
     I32 = "i32"
@@ -21,16 +22,21 @@ class DType(Enum):
     F16 = "f16"
     BF16 = "bf16"
     F32 = "f32"
+    U8 = "u8"
+    FP8 = "fp8"
+    """e4m3, in the target's dialect. `fp8.py` converts it."""
+    BF8 = "bf8"
+    """e5m2, likewise."""
 
     @property
     def size(self) -> int:
-        return 1 if self is DType.BOOL else int(self.value[-2:]) // 8
+        return 1 if self is DType.BOOL else int(self.value.lstrip(string.ascii_lowercase)) // 8
 
     def __repr__(self) -> str:
         return self.value
 
 
-BOOL, I32, I64, F16, BF16, F32 = DType
+BOOL, I32, I64, F16, BF16, F32, U8, FP8, BF8 = DType
 
 Hint = Literal["default", "streaming", "uncached"]
 """`streaming` data is not needed again soon; an `uncached` load leaves no copy in the lane's own cache."""
@@ -95,7 +101,8 @@ class Op:
 PURE = frozenset(
     {"const", "scalar", "thread_id", "group_id", "take", "concat", "convert", "bitcast", "select"}
     | {"add", "sub", "mul", "div", "rem", "neg", "abs", "fma", "exp2", "rcp", "rsqrt"}
-    | {"and", "or", "xor", "shl", "lt", "le", "eq"}
+    | {"and", "or", "xor", "shl", "shr", "lt", "le", "eq"}
+    | {"narrow_fp8", "widen_fp8", "widen_scaled_fp8"}
 )
 
 

@@ -8,7 +8,8 @@ from typing import Any, TypeAlias
 
 from llvmlite import ir as ll
 
-from deltawave.compiler.ir import BOOL, F32, I32, I64, Access, Buffer, DType, Kernel, Op
+from deltawave.compiler.ir import BF8, BOOL, F32, FP8, I32, I64, U8, Access, Buffer, DType, Kernel, Op
+from deltawave.compiler.isa.table import require_operations
 
 LLValue: TypeAlias = Any
 LLType: TypeAlias = Any
@@ -20,13 +21,14 @@ class _BFloat(ll.Type):  # type: ignore[misc]
 
 
 VOID, FLOAT, BFLOAT = ll.VoidType(), ll.FloatType(), _BFloat()
-INT1, INT16, INT32, INT64 = (ll.IntType(bits) for bits in (1, 16, 32, 64))
+INT1, INT8, INT16, INT32, INT64 = (ll.IntType(bits) for bits in (1, 8, 16, 32, 64))
 
-# The 16-bit floats travel as integers: only a target's conversions look inside them.
+# The small floats travel as integers: only a target's conversions look inside them.
 _ELEMENTS = {BOOL: INT1, I32: INT32, I64: INT64, DType.F16: INT16, DType.BF16: INT16, F32: FLOAT}
+_ELEMENTS |= dict.fromkeys((U8, FP8, BF8), INT8)
 
 _FLOAT_RULES = {"add": "fadd", "sub": "fsub", "mul": "fmul", "neg": "fneg"}
-_INTEGER_RULES = {"div": "udiv", "rem": "urem", "and": "and_", "or": "or_"} | {
+_INTEGER_RULES = {"div": "udiv", "rem": "urem", "and": "and_", "or": "or_", "shr": "lshr"} | {
     code: code for code in ("add", "sub", "mul", "neg", "xor", "shl")
 }
 _COMPARISONS = {"lt": "<", "le": "<=", "eq": "=="}
@@ -58,6 +60,7 @@ class Lowering(ABC):
     builder: ll.IRBuilder
 
     def __init__(self, kernel: Kernel) -> None:
+        require_operations(kernel)
         self.kernel = kernel
         self.module = ll.Module(kernel.name)
         self.module.triple = kernel.target.triple
@@ -147,8 +150,9 @@ class Lowering(ABC):
         return self.float_intrinsic("fabs", x)
 
     def lower_convert(self, op: Op, x: LLValue) -> LLValue:
-        if op.dtype in (I32, I64):
-            resize = self.builder.sext if op.dtype is I64 else self.builder.trunc
+        if op.dtype in (U8, I32, I64):
+            extend = self.builder.zext if op.args[0].dtype is U8 else self.builder.sext
+            resize = extend if op.dtype.size > op.args[0].dtype.size else self.builder.trunc
             return resize(x, llvm_type(op.dtype, op.width))
         return self.widen(x, op.args[0].dtype) if op.dtype is F32 else self.narrow(x, op.dtype, bool(op.attr))
 

@@ -39,6 +39,10 @@ def minimum(x: Value, y: Number) -> Value:
     return select(x < y, x, y)
 
 
+def maximum(x: Value, y: Number) -> Value:
+    return select(x > y, x, y)
+
+
 def exp2(x: Value) -> Value:
     """Results too small to be normal numbers are zero."""
     if current().target.is_gpu:

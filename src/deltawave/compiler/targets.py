@@ -31,6 +31,12 @@ class Target:
     matrix_flushes: bool = False
     """Whether that takes subnormal operands for zero."""
     converts_f16: bool = True
+    fp8: Literal["ocp", "fnuz"] | None = None
+    """The dialect of its fp8 conversions. Without any, kernels convert OCP's in arithmetic."""
+    fp8_saturates: bool = False
+    """Whether those give the largest finite number for whatever is larger."""
+    scales_fp8: bool = False
+    """Whether one instruction widens fp8 and applies a scale."""
     min_llvm: int = 20
     """The first major version of LLVM, among those supported, that knows the target."""
 
@@ -53,7 +59,15 @@ _AMPERE = Target(
     shared_bytes=99 << 10,
     matrix="mma.sync",
 )
-_HOPPER = replace(_AMPERE, llvm_cpu="sm_90", llvm_features="+ptx80", dependent_launch=True, max_cluster=8)
+_HOPPER = replace(
+    _AMPERE,
+    llvm_cpu="sm_90",
+    llvm_features="+ptx80",
+    dependent_launch=True,
+    max_cluster=8,
+    fp8="ocp",
+    fp8_saturates=True,
+)
 
 # The driver compiles PTX forwards, so a later chip takes the PTX of the last one whose instructions we use.
 # Above 48 KiB, shared memory has to be dynamic, and the launch has to ask for it.
@@ -80,6 +94,8 @@ def _amd(name: str, wave_size: int, simd_registers: int, lds_kib: int, min_llvm:
         shared_bytes=lds_kib << 10,
         matrix="mfma" if wave_size == 64 else None,
         matrix_flushes=name == "gfx90a",
+        fp8="fnuz" if name == "gfx942" else "ocp" if name.startswith(("gfx950", "gfx12")) else None,
+        scales_fp8=name == "gfx950",
         min_llvm=min_llvm,
     )
 

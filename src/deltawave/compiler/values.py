@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
-from deltawave.compiler.ir import BF16, BOOL, F16, F32, I32, I64, DType, Op
+from deltawave.compiler.ir import BF8, BF16, BOOL, F16, F32, FP8, I32, I64, U8, DType, Op
 from deltawave.compiler.trace import current
 
 Number: TypeAlias = "Value | int | float"
@@ -75,6 +75,10 @@ class Value:
     def __lshift__(self, other: Index) -> Value:
         return elementwise("shl", self, other)
 
+    def __rshift__(self, other: Index) -> Value:
+        """Zeros come in at the top, whatever the sign."""
+        return elementwise("shr", self, other)
+
     def __lt__(self, other: Number) -> Value:
         return elementwise("lt", self, other, result=BOOL)
 
@@ -124,12 +128,17 @@ class Value:
             return self
         if {self.dtype, dtype} == {F16, BF16}:
             return self.to(F32).to(dtype)
-        if {self.dtype, dtype} not in ({F32, F16}, {F32, BF16}, {I32, I64}):
-            raise TypeError(f"no conversion from {self.dtype.value} to {dtype.value}")
+        if {self.dtype, dtype} not in ({F32, F16}, {F32, BF16}, {I32, I64}, {I32, U8}):
+            advice = "; use fp8.narrow or fp8.widen" * bool({self.dtype, dtype} & {FP8, BF8})
+            raise TypeError(f"no conversion from {self.dtype.value} to {dtype.value}{advice}")
         return emit("convert", [self], dtype, self.width, "quiet_nans" if quiet_nans else None)
 
     def bitcast(self, dtype: DType) -> Value:
-        return emit("bitcast", [self], dtype, self.width)
+        """The same bytes, lowest first, as however many elements of `dtype` they make."""
+        width, rest = divmod(self.width * self.dtype.size, dtype.size)
+        if rest:
+            raise TypeError(f"{self.width} of {self.dtype.value} make no whole number of {dtype.value}")
+        return emit("bitcast", [self], dtype, width)
 
 
 def emit(code: str, args: Sequence[Value] = (), dtype: DType = BOOL, width: int = 1, attr: Any = None) -> Value:
@@ -153,8 +162,8 @@ def scalar_argument(name: str, dtype: DType) -> Value:
 
 def elementwise(code: str, *operands: Number, result: DType | None = None) -> Value:
     args = _unify(operands)
-    if args[0].dtype in (F16, BF16):
-        raise TypeError(f"{code} of {args[0].dtype.value}: convert to f32 first")
+    if args[0].dtype in (F16, BF16, FP8, BF8, U8):
+        raise TypeError(f"{code} of {args[0].dtype.value}: convert to {'i32' if args[0].dtype is U8 else 'f32'} first")
     return emit(code, args, result or args[0].dtype, args[0].width)
 
 

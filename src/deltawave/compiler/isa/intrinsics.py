@@ -17,11 +17,31 @@ class Intrinsic:
     operation: str
     instruction: str
     instead: str = "compile for one of those targets"
+    sample: str = ""
+    """A line of assembly, for an instruction on which LLVM fails an assertion where it should refuse."""
 
 
 def _mfma(shape: str, element: str, instruction: str) -> Intrinsic:
     operands = (f"<4 x {element}>", f"<4 x {element}>", "<4 x float>", "i32 0", "i32 0", "i32 0")
     return Intrinsic(f"mfma.f32.{shape}", "<4 x float>", operands, "multiply", instruction, "go token by token")
+
+
+def _fp8_conversions(kind: str) -> tuple[Intrinsic, ...]:
+    narrow, widen, scaled = f"cvt.pk.{kind}.f32", f"cvt.pk.f32.{kind}", f"cvt.scalef32.pk.f32.{kind}"
+    v_narrow, v_widen, v_scaled = ("v_" + name.replace(".", "_") for name in (narrow, widen, scaled))
+    return (
+        Intrinsic(narrow, "i32", ("float", "float", "i32", "i1 true"), "fp8.narrow", v_narrow),
+        Intrinsic(widen, "<2 x float>", ("i32", "i1 true"), "fp8.widen", v_widen),
+        Intrinsic(
+            scaled,
+            "<2 x float>",
+            ("i32", "float", "i1 true"),
+            "fp8.widen_scaled",
+            v_scaled,
+            "convert with fp8.widen and multiply",
+            sample=f"{v_scaled} v[0:1], v2, v3",
+        ),
+    )
 
 
 _SWIZZLE_INSTEAD = "pin a tile with WTK of at most 16 and dpp_reduce, without norm"
@@ -49,5 +69,7 @@ INTRINSICS = {
         Intrinsic("readfirstlane.i32", "i32", ("i32",), "wave_id", "v_readfirstlane_b32"),
         _mfma("16x16x16bf16.1k", "i16", "v_mfma_f32_16x16x16_bf16"),
         _mfma("16x16x16f16", "half", "v_mfma_f32_16x16x16_f16"),
+        *_fp8_conversions("fp8"),
+        *_fp8_conversions("bf8"),
     )
 }

@@ -43,6 +43,8 @@ def probe_all(intrinsics: Iterable[Intrinsic]) -> Findings:
 
 
 def probe(intrinsic: Intrinsic, target: Target) -> Finding:
+    if intrinsic.sample and (finding := _assemble(intrinsic.sample, target)).status != "ok":
+        return finding
     command = [sys.executable, "-P", "-c", _COMPILE, target.triple, target.llvm_cpu, target.llvm_features]
     try:
         child = subprocess.run(
@@ -58,8 +60,12 @@ def probe(intrinsic: Intrinsic, target: Target) -> Finding:
         return Finding("probe_error", f"LLVM {LLVM_MAJOR} has no such intrinsic")
     if ".amdhsa_kernel probe" not in child.stdout:  # LLVM drops a function whose features the target lacks.
         return Finding("probe_error", "LLVM emitted no kernel")
+    return _assemble(child.stdout, target)
+
+
+def _assemble(text: str, target: Target) -> Finding:
     try:
-        code_object.assemble(child.stdout.encode(), target)
+        code_object.assemble(text.encode(), target)
     except code_object.ToolFailed as failure:
         if refusal := _NOT_ASSEMBLED.search(str(failure)):
             return Finding("absent", f"assembler: {refusal[2]}: {refusal[1]}")

@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from llvmlite.binding import llvm_version_info
 
+from deltawave.compiler.ir import Kernel, walk
 from deltawave.compiler.isa.intrinsics import INTRINSICS
 from deltawave.compiler.targets import AMD_TARGETS, Target
 
@@ -51,11 +52,23 @@ def require(name: str, target: Target) -> None:
     if name not in INTRINSICS or target.llvm_cpu not in findings:
         raise Unsupported(f"{name} was never probed on {target.llvm_cpu}; list it and run `deltawave isa --regenerate`")
     if findings[target.llvm_cpu].status != "ok":
-        row, having = INTRINSICS[name], [other for other, finding in findings.items() if finding.status == "ok"]
-        raise Unsupported(
-            f"{row.operation} needs {row.instruction}, which {target.name} lacks; "
-            f"it is on {', '.join(having) or 'no target'}; instead, {row.instead}"
-        )
+        raise _lacking(name, target, [other for other, finding in findings.items() if finding.status == "ok"])
+
+
+def require_operations(kernel: Kernel) -> None:
+    """Refuse, on a target of any family, the operation that stands for one AMD instruction and has no other form."""
+    for op in () if kernel.target.scales_fp8 else walk(kernel.body):
+        if op.code == "widen_scaled_fp8":
+            having = [target.name for target in AMD_TARGETS.values() if target.scales_fp8]
+            raise _lacking(f"cvt.scalef32.pk.f32.{op.attr.value}", kernel.target, having)
+
+
+def _lacking(name: str, target: Target, having: list[str]) -> Unsupported:
+    row = INTRINSICS[name]
+    return Unsupported(
+        f"{row.operation} needs {row.instruction}, which {target.name} lacks; "
+        f"it is on {', '.join(having) or 'no target'}; instead, {row.instead}"
+    )
 
 
 def path() -> Path:

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 
 from llvmlite import ir as ll
 
-from deltawave.compiler.ir import BF16, BOOL, Access, DType, Op
+from deltawave.compiler.ir import BF8, BF16, BOOL, FP8, Access, DType, Op
 from deltawave.compiler.lowering import (
     FLOAT,
+    INT8,
     INT16,
     INT32,
     VOID,
@@ -24,6 +25,7 @@ from deltawave.compiler.nvptx.matrix import MatrixInstructions
 
 _GLOBAL, _SHARED = 1, 3
 _CACHE_OPERATORS = {"default": "", "streaming": ".cs", "uncached": ".cg"}
+_FP8_PAIRS = {FP8: "e4m3x2", BF8: "e5m2x2"}
 
 
 class NvptxLowering(MatrixInstructions):
@@ -83,6 +85,17 @@ class NvptxLowering(MatrixInstructions):
         pack = f"cvt.rn.{dtype.value}x2.f32 $0, $2, $1;"
         words = [self._asm(pack, INT32, low, high) for low, high in zip(xs[::2], xs[1::2], strict=True)]
         return self.builder.bitcast(self.concat(words), vector_of(INT16, len(xs)))
+
+    def lower_narrow_fp8(self, op: Op, floats: LLValue) -> LLValue:
+        convert, xs = f"cvt.rn.satfinite.{_FP8_PAIRS[op.attr]}.f32", self._elements(floats)
+        text = f"{{ .reg .b16 low, high; {convert} low, $2, $1; {convert} high, $4, $3; mov.b32 $0, {{low, high}}; }}"
+        return self.concat([self._asm(text, INT32, *xs[start : start + 4]) for start in range(0, len(xs), 4)])
+
+    def lower_widen_fp8(self, op: Op, words: LLValue) -> LLValue:
+        """By way of f16, which holds every fp8 number."""
+        pairs = self.builder.bitcast(words, vector_of(INT16, op.width // 2))
+        halves = self.each(lambda pair: self._asm(f"cvt.rn.f16x2.{_FP8_PAIRS[op.attr]} $0, $1;", INT32, pair), pairs)
+        return self.widen(self.builder.bitcast(halves, vector_of(INT16, op.width)), DType.F16)
 
     def lower_thread_id(self, op: Op) -> LLValue:
         return self.call("llvm.nvvm.read.ptx.sreg.tid.x", INT32)
@@ -148,6 +161,8 @@ class NvptxLowering(MatrixInstructions):
         words = self._effect(text, word if count == 1 else ll.LiteralStructType([word] * count), *operands)
         if count > 1:
             words = self.concat([self.builder.extract_value(words, i) for i in range(count)])
+        if op.attr.size == 1:
+            return self.builder.trunc(words, INT8)
         return self.builder.bitcast(words, llvm_type(op.dtype, op.width))
 
     def lower_store(self, op: Op, offset: LLValue, mask: LLValue, value: LLValue) -> None:
@@ -155,7 +170,8 @@ class NvptxLowering(MatrixInstructions):
             super().lower_store(op, offset, mask, value)
             return
         word, count, suffix = _words(op.attr)
-        words = self._elements(self.builder.bitcast(value, vector_of(word, count)))
+        to_registers = self.builder.zext if op.attr.size == 1 else self.builder.bitcast
+        words = self._elements(to_registers(value, vector_of(word, count)))
         self._guarded(op, f"st.global{suffix} [$0], {register_list(1, count)};", offset, mask, words)
 
     def lower_copy(self, op: Op, source: LLValue, destination: LLValue, mask: LLValue) -> None:
@@ -194,5 +210,6 @@ class NvptxLowering(MatrixInstructions):
 
 def _words(access: Access) -> tuple[LLType, int, str]:
     """The register type, the number of registers and the instruction's suffix for a global access."""
-    word, count = (INT16, 1) if access.size == 2 else (INT32, access.size // 4)
-    return word, count, f"{_CACHE_OPERATORS[access.hint]}{f'.v{count}' if count > 1 else ''}.b{word.width}"
+    word, count = (INT16, 1) if access.size <= 2 else (INT32, access.size // 4)
+    bits = 8 * access.size // count  # PTX has no registers of one byte.
+    return word, count, f"{_CACHE_OPERATORS[access.hint]}{f'.v{count}' if count > 1 else ''}.b{bits}"

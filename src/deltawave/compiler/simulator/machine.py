@@ -8,7 +8,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from deltawave.compiler.ir import BF16, Access, Buffer, Kernel, Op, walk
-from deltawave.compiler.simulator import matrix
+from deltawave.compiler.isa.table import require_operations
+from deltawave.compiler.minifloat import dialect
+from deltawave.compiler.simulator import fp8, matrix
 from deltawave.compiler.simulator.faults import Arrivals, KernelFault, Touch, check_dependent_launch, check_races
 from deltawave.compiler.simulator.memory import NUMPY_TYPES, Array, Memory
 
@@ -41,6 +43,7 @@ _ELEMENTWISE: dict[str, Callable[..., Array]] = {
     "or": np.bitwise_or,
     "xor": np.bitwise_xor,
     "shl": np.left_shift,
+    "shr": lambda x, count: (x.view(f"u{x.itemsize}") >> count.view(f"u{x.itemsize}")).view(x.dtype),
     "lt": np.less,
     "le": np.less_equal,
     "eq": np.equal,
@@ -55,6 +58,7 @@ _ELEMENTWISE: dict[str, Callable[..., Array]] = {
 
 def simulate(kernel: Kernel, grid: int, regions: Sequence[tuple[int, int]], scalars: Mapping[str, float]) -> None:
     """Run `grid` workgroups on host memory; `regions` holds the address and the size in bytes of each buffer."""
+    require_operations(kernel)
     check_dependent_launch(kernel)
     if grid % kernel.cluster:
         raise KernelFault(f"a grid of {grid} workgroups is not made of clusters of {kernel.cluster}")
@@ -144,7 +148,7 @@ class _Workgroups:
         return np.concatenate(parts, axis=1)
 
     def _bitcast(self, op: Op, x: Array) -> Array:
-        return np.asarray(x.view(NUMPY_TYPES[op.dtype]))
+        return np.asarray(np.ascontiguousarray(x).view(NUMPY_TYPES[op.dtype]))
 
     def _convert(self, op: Op, x: Array) -> Array:
         if op.args[0].dtype is BF16:
@@ -153,6 +157,16 @@ class _Workgroups:
             bits = x.view(np.uint32)
             return np.where(np.isnan(x), 0x7FFF, (bits + 0x7FFF + (bits >> 16 & 1)) >> 16).astype(np.uint16)
         return x.astype(NUMPY_TYPES[op.dtype])
+
+    def _narrow_fp8(self, op: Op, x: Array) -> Array:
+        target = self.kernel.target
+        return fp8.narrow(x, dialect(op.attr, target), saturates=target.fp8_saturates)
+
+    def _widen_fp8(self, op: Op, words: Array) -> Array:
+        return fp8.widen(words, dialect(op.attr, self.kernel.target))
+
+    def _widen_scaled_fp8(self, op: Op, words: Array, scale: Array) -> Array:
+        return fp8.scaled(self._widen_fp8(op, words), scale)
 
     def _exchange(self, op: Op, x: Array) -> Array:
         wave = self.kernel.target.wave_size
@@ -205,13 +219,14 @@ class _Workgroups:
         self.memories[op.attr.buffer].write(cells, value[lanes])
 
     def _copy(self, op: Op, source: Array, destination: Array, mask: Array) -> None:
-        """It may land at any time before the wait, so until then its destination holds NaN."""
+        """It may land at any time before the wait, so until then its destination holds NaN, in any type of float."""
         dtype, width = op.attr[0].buffer.dtype, op.attr[0].width
         load, store = (
             Op(code, (), dtype, width, access) for code, access in zip(("load", "store"), op.attr, strict=True)
         )
         value = self._load(load, source, mask)
-        self._store(store, destination, np.ones_like(mask), np.full_like(value, 0x7FFF if dtype is BF16 else np.nan))
+        all_ones = np.full(value.shape, -1, f"i{dtype.size}").view(value.dtype)
+        self._store(store, destination, np.ones_like(mask), all_ones)
         self.copies.append((store, destination, self.running[:, None], value))
 
     def _await_copies(self, op: Op) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from deltawave.compiler.ir import BF16, BOOL, F16, F32, I32, I64, Access, Buffer, DType
+from deltawave.compiler.ir import BF8, BF16, BOOL, F16, F32, FP8, I32, I64, U8, Access, Buffer, DType
 from deltawave.compiler.simulator.faults import KernelFault, Touch
 
 Array = NDArray[Any]
@@ -20,6 +20,9 @@ NUMPY_TYPES: dict[DType, Any] = {
     F16: np.float16,
     BF16: np.uint16,
     F32: np.float32,
+    U8: np.uint8,
+    FP8: np.uint8,
+    BF8: np.uint8,
 }
 
 
