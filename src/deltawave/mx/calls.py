@@ -1,0 +1,77 @@
+"""What the package's calls share: checking arguments, allocating results, and launching a kernel over items."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from deltawave.compiler.ir import U8, DType, Kernel
+from deltawave.kernels.mx.schedule import grid
+from deltawave.ops import checks
+from deltawave.ops.plan_cache import PlanCache
+from deltawave.ops.views import ALIGNMENT
+from deltawave.runtime.devices import runtime_for
+from deltawave.runtime.interface import Launch
+
+BYTES = {torch.uint8: U8}
+
+_Choice = TypeVar("_Choice")
+_launches = PlanCache[Launch](written=0)
+
+
+def tensor(label: str, given: Tensor, types: Mapping[torch.dtype, DType], *, least_axes: int) -> None:
+    """Refuse all but a plain tensor of one of these types."""
+    checks.Checker(label, given).view(label, given, given.shape, types=types)
+    if given.dim() < least_axes:
+        needed = "an axis" if least_axes == 1 else f"at least {least_axes} axes"
+        raise ValueError(f"{label} has shape {list(given.shape)}; it needs {needed}")
+
+
+def one_of(label: str, given: object, choices: Mapping[str, _Choice]) -> _Choice:
+    if not isinstance(given, str) or given not in choices:
+        raise ValueError(f"{label} is {repr(given)[:40]}; it needs to be one of {', '.join(choices)}")
+    return choices[given]
+
+
+def sizes(label: str, given: object, *, least_axes: int) -> tuple[int, ...]:
+    if not isinstance(given, Sequence) or isinstance(given, str):
+        raise TypeError(f"{label} is {repr(given)[:40]}; it needs to be a sequence of ints")
+    numbers = tuple(checks.integer(f"{label}[{axis}]", size) for axis, size in enumerate(given))
+    if len(numbers) < least_axes or min(numbers) < 0:
+        raise ValueError(f"{label} is {list(numbers)}; it needs {least_axes} or more sizes, none of them negative")
+    return numbers
+
+
+def new_bytes(shape: Sequence[int], device: torch.device) -> Tensor:
+    """With a version counter even in inference mode, so that a `ScaleCache` can tell when they change."""
+    with torch.inference_mode(False):
+        return torch.empty(shape, dtype=torch.uint8, device=device)
+
+
+def flat(x: Tensor) -> Tensor:
+    """Its elements in order, without gaps and aligned: in place if they are so already."""
+    is_dense = x.is_contiguous() and x.data_ptr() % ALIGNMENT == 0
+    return (x if is_dense else x.clone(memory_format=torch.contiguous_format)).view(-1)
+
+
+def launch(
+    kernel_of: Callable[..., Kernel], options: tuple[Hashable, ...], tensors: list[Tensor], items: int, **scalars: int
+) -> None:
+    """Run `kernel_of(*options, target)`. `items` and `scalars` have to follow from the options and the layouts."""
+    runtime = runtime_for(tensors[0].device)
+    if not items:
+        return
+
+    def bind() -> Launch:
+        kernel, spans = kernel_of(*options, runtime.target), list(map(_span, tensors))
+        return runtime.bind(kernel, grid(items, runtime.target), scalars | {"items": items}, spans)
+
+    bound, addresses = _launches.find(tensors, (kernel_of, options), bind)
+    bound(addresses)
+
+
+def _span(x: Tensor) -> int:
+    return (1 + sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))) * x.element_size()
