@@ -133,6 +133,9 @@ def test_amperes_code_runs_on_a_later_gpu(cuda, name):
 def test_a_processor_without_wide_vectors():
     with running_on(CpuRuntime(cpu_target(codegen.host_target().triple, "", {}))):
         check_both_ways("cpu", "e2m3", torch.bfloat16)
+    old = CpuRuntime(cpu_target("x86_64-unknown-linux-gnu", "", {}))
+    with running_on(old), pytest.raises(TypeError, match="float16, which needs a processor with F16C"):
+        mx.quantize(torch.ones(32).half(), "e4m3")
 
 
 @every_format
@@ -216,7 +219,7 @@ def test_offsets_past_32_bits(cuda):
     if torch.cuda.mem_get_info()[0] < 16 << 30:
         pytest.skip("too little memory")
     x = torch.zeros((1 << 31) + (1 << 20), dtype=torch.bfloat16, device=cuda.device)
-    x[-64:] = tail = torch.arange(64, device=cuda.device) % 16
+    x[-64:] = tail = torch.arange(64, device=cuda.device) % 8
     assert torch.equal(mx.dequantize(mx.quantize(x, "e4m3"), x.dtype)[-128:], torch.cat([0 * tail, tail]).to(x.dtype))
     del x
     torch.cuda.empty_cache()

@@ -59,8 +59,7 @@ class Trace:
             raise ValueError(f"{target.name} runs whole waves of up to {target.max_threads} threads, not {threads}")
         if cluster > target.max_cluster:
             raise ValueError(f"{target.name} has clusters of at most {target.max_cluster} workgroups, not {cluster}")
-        halves = [buffer.name for buffer in self.buffers if buffer.dtype is F16]
-        if halves and not target.converts_f16:
+        if not target.converts_f16 and (halves := self._halves(name)):
             raise TypeError(f"{halves[0]} is float16, which needs a processor with F16C; use bfloat16 or float32")
         body = remove_dead(self._body)
         if target.is_gpu:
@@ -73,3 +72,8 @@ class Trace:
             needs = f"{name} needs {kernel.shared_bytes} bytes of shared memory"
             raise ValueError(f"{needs}; {target.name} has {target.shared_bytes}")
         return kernel
+
+    def _halves(self, name: str) -> list[str]:
+        """What is f16: buffers, and values that were read as words."""
+        buffers = [buffer.name for buffer in self.buffers if buffer.dtype is F16]
+        return buffers + [f"a tensor of {name}" for op in walk(self._body) if op.dtype is F16]
