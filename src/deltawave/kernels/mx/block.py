@@ -51,22 +51,29 @@ def _encode(x: Value, factor: Value, form: Minifloat) -> Value:
         codes = minifloat.nearest_code(abs(x) * factor, form, form.largest_code) | minifloat.sign_code(x, form)
         return codes.to(U8).bitcast(I32)
     carrier, ratio, spare_bits = _carrier(form)
+    factor = factor * (1 / ratio) if ratio > 1 else factor
+    scaled = _round(x, factor, form, ratio) if spare_bits else x * factor
+    codes = fp8.narrow(scaled, carrier, saturate=True).bitcast(I32)
     if form.bits == 8:
-        return fp8.narrow(x * factor, carrier, saturate=True).bitcast(I32)
-    scaled = (abs(x) * (factor * (1 / ratio))).bitcast(I32)
-    magnitudes = minimum(scaled, bits_of(form.largest / ratio)).bitcast(F32)
-    if spare_bits:  # The instruction would keep them.
-        magnitudes = _round(magnitudes, form.mantissa_bits, form.least_normal / ratio)
-    signed = (magnitudes.bitcast(I32) | x.bitcast(I32) & bits_of(-0.0)).bitcast(F32)
-    codes = fp8.narrow(signed, carrier, saturate=current().target.fp8_saturates).bitcast(I32)
-    return codes >> spare_bits & in_each_byte(form.sign_bit - 1) | (codes & _SIGNS) >> 8 - form.bits
+        return codes
+    magnitudes = codes >> spare_bits if spare_bits else _saturate(codes, form)
+    return magnitudes & in_each_byte(form.largest_code) | (codes & _SIGNS) >> 8 - form.bits
 
 
-def _round(magnitudes: Value, mantissa_bits: int, least_normal: float) -> Value:
-    """To nearest even, by way of a difference whose last place is the format's step."""
-    pivot = maximum(magnitudes.bitcast(I32), bits_of(1.5 * least_normal)).bitcast(F32)
-    lift = 2.0 ** (F32_MANTISSA_BITS - mantissa_bits)
-    return fma(pivot, lift, fma(pivot, -lift, magnitudes))
+def _round(x: Value, factor: Value, form: Minifloat, ratio: int) -> Value:
+    """`x * factor`, saturated and rounded already, for a format with fewer mantissa bits than its carrier."""
+    magnitudes = minimum((abs(x) * factor).bitcast(I32), bits_of(form.largest / ratio))
+    pivot = maximum(magnitudes, bits_of(1.5 * form.least_normal / ratio)).bitcast(F32)
+    # The last place of `pivot * lift` is the format's step, so taking that away and giving it back rounds.
+    lift = 2.0 ** (F32_MANTISSA_BITS - form.mantissa_bits)
+    rounded = fma(pivot, lift, fma(pivot, -lift, magnitudes.bitcast(F32)))
+    return (rounded.bitcast(I32) | x.bitcast(I32) & bits_of(-0.0)).bitcast(F32)
+
+
+def _saturate(codes: Value, form: Minifloat) -> Value:
+    """Fill the low seven bits of each byte whose magnitude is past the format's last, four bytes at a time."""
+    is_past = (codes & ~_SIGNS) + in_each_byte(0x7F - form.largest_code) & _SIGNS
+    return codes | is_past - (is_past >> 7)
 
 
 def _carrier(form: Minifloat) -> tuple[DType, int, int]:
