@@ -46,7 +46,7 @@ def main(device: str) -> dict[str, float]:
     undisturbed = pool[first_slots]
 
     parked = park(pool, first_slots)
-    pool.normal_()  # Other sequences come and go.
+    pool.fill_(torch.nan)  # Other sequences have had the slots.
     resume(parked, pool, later_slots)
 
     figures = {"size": parked.nbytes / undisturbed.nbytes, "state": error(pool[later_slots], undisturbed)}

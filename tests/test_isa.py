@@ -20,7 +20,7 @@ from deltawave.compiler.targets import AMD_TARGETS
 from deltawave.compiler.tensor import Operand, Tensor
 from deltawave.compiler.trace import Trace
 
-SCALED_FP8 = Intrinsic("cvt.scalef32.pk.f32.fp8", "<2 x float>", ("i32", "float", "i1 false"), "upscale", "v_cvt")
+SCALED_FP8 = INTRINSICS["cvt.scalef32.pk.f32.fp8"]
 MFMA = Intrinsic(
     "mfma.f32.16x16x32.f16", "<4 x float>", ("<8 x half>", "<8 x half>", "<4 x float>", *["i32 0"] * 3), "mma", "v_mfma"
 )
@@ -36,7 +36,9 @@ def test_the_stored_table_is_reproduced(capsys):
     ("intrinsic", "arch", "status", "evidence"),
     [
         (SCALED_FP8, "gfx950", "ok", ""),
-        (SCALED_FP8, "gfx942", "absent", "instruction not supported on this GPU"),  # LLVM alone accepts it.
+        (replace(SCALED_FP8, sample=""), "gfx942", "absent", "not supported on this GPU"),  # LLVM alone accepts it.
+        (SCALED_FP8, "gfx1201", "absent", "not supported on this GPU"),  # LLVM alone fails an assertion.
+        (replace(SCALED_FP8, sample="v_no_such v0"), "gfx950", "probe_error", "invalid instruction"),
         (MFMA, "gfx950", "ok", ""),
         (MFMA, "gfx942", "absent", "Cannot select"),
         (replace(RCP, name="no.such.thing"), "gfx950", "probe_error", "has no such intrinsic"),

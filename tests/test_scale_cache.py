@@ -164,6 +164,25 @@ def test_swizzled_scales_are_adopted_with_their_padding(device):
     assert torch.equal(cache.get("B", theirs, PRESWIZZLED).cpu(), by_formula(theirs, "gfx950"))
 
 
+def test_the_same_bytes_described_otherwise_are_other_scales(device):
+    cache, theirs = mx.ScaleCache("gfx950"), random_scales(256).to(device)
+    for layout in ("gfx950", "gfx950_triton_32x32x64"):
+        canonical = cache.get("A", theirs, None, layout=layout, shape=(32, 8))
+        assert torch.equal(by_formula(canonical, layout), theirs.cpu())
+
+
+def test_a_new_tensor_at_an_old_address_is_not_the_old_one():
+    memory = random_scales(32, 8).numpy()
+    old, new = torch.from_numpy(memory), torch.from_numpy(memory)
+    assert [VersionWatch(old).matches(x) for x in (old, new)] == [True, False]
+
+
+def test_a_rewrite_counts_as_a_change_of_the_buffer(device):
+    cache, scales = mx.ScaleCache("gfx950"), random_scales(32, 8).to(device)
+    downstream = VersionWatch(cache.get("A", scales, PRESWIZZLED))
+    assert not downstream.matches(cache.get("A", scales.add_(1), PRESWIZZLED))
+
+
 def test_views_of_one_tensor_are_told_apart_and_recognised(device):
     cache, scales = mx.ScaleCache("gfx950"), random_scales(2, 32, 32).to(device)
     for view_of, swizzles in [(lambda: scales[0], 1), (lambda: scales[1], 2), (lambda: scales[1].mT, 3)]:
