@@ -12,14 +12,14 @@ from torch import Tensor
 
 from deltawave.compiler.ir import Kernel
 from deltawave.compiler.tensor import Operand, stride_name
+from deltawave.kernels.journal.records import RECORDS
 from deltawave.kernels.request import Operands
 from deltawave.ops.indices import IndexRules
 from deltawave.ops.overlap import refuse_overlap
 from deltawave.ops.views import View, input_operand, is_dense, pool_operand, weight_operand
 from deltawave.runtime.interface import Runtime
 
-_RECORDS = ("keys", "updates", "decays", "cursors", "arrivals", "inputs")
-_POOLS = ("state", "taps", "next_state", "next_taps", "snapshot_state", "snapshot_taps", *_RECORDS)
+_POOLS = ("state", "taps", "next_state", "next_taps", "snapshot_state", "snapshot_taps", *RECORDS)
 _LINE_BYTES = 128
 _WEIGHTS = ("A_log", "dt_bias", "conv_weight", "conv_bias", "norm_weight")
 
@@ -51,6 +51,8 @@ class Arrangement:
 
     def refuse_overlap(self) -> None:
         written = [view for name, view in self.views.items() if name == "out" or name in _POOLS]
+        if "next_state" in self.views:
+            written.remove(self.views["state"])
         refuse_overlap(list(self.views.values()), written)
 
     def operands(self, *, dense: bool) -> Operands:
@@ -76,12 +78,12 @@ class Plan:
         self._launches = [call.runtime.bind(kernel, grid, scalars, sizes) for kernel, grid in launches if grid]
         spans = (-(-call.views[name].span // _LINE_BYTES) * _LINE_BYTES for name in call.workspace)
         *self._workspace_offsets, self._workspace_bytes = itertools.accumulate(spans, initial=0)
-        self.rules, self._reads_indices = call.rules, not call.runtime.target.is_gpu
+        self.rules, self.reads_indices = call.rules, not call.runtime.target.is_gpu
         self._out = call.out_shape, call.out_dtype, torch.device(call.runtime.device)
 
     def run(self, addresses: list[int], out: Tensor | None, indices: tuple[Any, ...], validate: bool) -> Tensor:
         """`addresses` starts with that of `out`, if there is one."""
-        if validate or self._reads_indices:
+        if validate or self.reads_indices:
             self.rules.check(*indices, races=validate)
         if out is None:
             shape, dtype, device = self._out
