@@ -1,6 +1,6 @@
-"""Time a Hugging Face model with random weights, patched and not, eagerly and in bf16. It prints a JSON line for each.
+"""Time a Hugging Face model with random weights, patched and not, eagerly. It prints a JSON line for each.
 
-`layer` is one layer of Qwen3.5-4B, less its projections. `model` is `generate` on a model of Qwen3.5-0.8B's shape.
+`layer` is one layer of Qwen3.5-4B, less its projections. `model` is `generate` at Qwen3.5-0.8B's shape, in bf16.
 The original uses FLA on a GPU, if that is installed.
 
 Usage: python benchmarks/hugging_face.py [DEVICE [layer|model ...]]
@@ -60,15 +60,20 @@ def race(device: str, arms: list[Callable[[], object]], calls: int, rounds: int)
 
 
 def time_layer(device: str, rounds: int = 9) -> None:
+    for dtype in (torch.bfloat16, torch.float32) if device == "cpu" else (torch.bfloat16,):
+        time_layer_in(dtype, device, rounds)
+
+
+def time_layer_in(dtype: torch.dtype, device: str, rounds: int) -> None:
     config = Qwen3_5TextConfig(hidden_size=2560, num_hidden_layers=1, layer_types=["linear_attention"])
-    theirs = Qwen3_5GatedDeltaNet(config, layer_idx=0).to(device, torch.bfloat16)
+    theirs = Qwen3_5GatedDeltaNet(config, layer_idx=0).to(device, dtype)
     theirs.dt_bias.uniform_(-7, -2)
     for name in ("in_proj_qkv", "in_proj_z", "in_proj_a", "in_proj_b"):
         setattr(theirs, name, Ready(getattr(theirs, name)))
     theirs.out_proj = nn.Identity()
     layers = dw.patch(copy.deepcopy(theirs)), theirs
     for rows, tokens in ((1, 1), (16, 1), (1, PROMPT)):
-        x = torch.randn(rows, tokens, config.hidden_size, device=device, dtype=torch.bfloat16)
+        x = torch.randn(rows, tokens, config.hidden_size, device=device, dtype=dtype)
         arms = [lambda layer=layer, cache=DynamicCache(config=config), x=x: layer(x, cache) for layer in layers]  # noqa: B008
         if tokens == 1:  # The first token goes through the original's prefill.
             [arm() for arm in arms]
@@ -77,7 +82,7 @@ def time_layer(device: str, rounds: int = 9) -> None:
         assert error < 2e-2, f"the outputs differ by {error}"
         ours, original = race(device, arms, 3 if device == "cpu" and rows * tokens > 1 else 20, rounds)
         times = {"us": 1e6 * ours, "original_us": 1e6 * original, "speedup": original / ours, "difference": error}
-        print(json.dumps({"part": "layer", "rows": rows, "tokens": tokens} | times), flush=True)
+        print(json.dumps({"part": "layer", "type": str(dtype), "rows": rows, "tokens": tokens} | times), flush=True)
 
 
 def time_model(device: str, rounds: int = 3) -> None:

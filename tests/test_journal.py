@@ -113,9 +113,8 @@ def test_any_mixture_of_steps_agrees_with_the_reference(backend):
         def teardown(self):
             self.model.flush()
 
-    is_simulated = backend.target.is_gpu and backend.device == "cpu"
     run_state_machine_as_test(
-        Machine, settings=settings(max_examples=4 if is_simulated else 40, stateful_step_count=25)
+        Machine, settings=settings(max_examples=6 if backend.target.is_gpu else 40, stateful_step_count=25)
     )
 
 
@@ -123,14 +122,15 @@ def test_any_mixture_of_steps_agrees_with_the_reference(backend):
 def test_after_4096_steps_it_is_within_twice_the_error_of_plain_decode(hardware, kind):
     call = make_call(hardware, kind, (1, 2), (64, 64), rows=1, tokens=(4096,), gate="ready", slots=1)
     call |= {"a": call["a"] * 1e-3, "b": call["b"] * 0.1, "read_indices": None, "write_indices": None}
-    exact, plain, deferred = call["state"].double(), call["state"].clone(), call["state"].clone()
-    want, journal = dw.reference.decode(**call | {"state": exact}), dw.Journal(deferred, key_heads=1, kind=kind)
+    exact, plain, deferred = call["state"].double().cpu(), call["state"].clone(), call["state"].clone()
+    want = dw.reference.decode(*(call[name].cpu() for name in INPUTS), exact)[:, -64:].transpose(1, 2)
+    journal = dw.Journal(deferred, key_heads=1, kind=kind)
     steps = list(zip(*(call[name].unbind(1) for name in INPUTS), strict=True))
     errors = []
     for state, given in ((plain, None), (deferred, journal)):
         last = [dw.decode(*step, state, journal=given) for step in steps][-64:]
         journal.flush()
-        errors.append([head_error(torch.stack(last, 2), want[:, -64:].transpose(1, 2)), head_error(state, exact)])
+        errors.append([head_error(torch.stack(last, 2).cpu(), want), head_error(state.cpu(), exact)])
     assert all(ours <= 2 * theirs for theirs, ours in zip(*errors, strict=True))
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from deltawave.collector import without_collection
 
 if TYPE_CHECKING:
-    from deltawave import reference
+    from deltawave import mx, reference
     from deltawave.dispatch.ids import PinRefused
     from deltawave.integrations.transformers.patch import patch, unpatch, warm_up
     from deltawave.ops.conv_step import conv_step
@@ -27,6 +27,7 @@ __all__ = [
     "Snapshots",
     "conv_step",
     "decode",
+    "mx",
     "patch",
     "prefill",
     "reference",
@@ -51,8 +52,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "reference":
-        return importlib.import_module("deltawave.reference")
+    if name in ("mx", "reference"):
+        return importlib.import_module(f"deltawave.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'deltawave' has no attribute {name!r}")
     with without_collection():

@@ -61,6 +61,15 @@ class Timed(Protocol):
     def check(self, arm: Arm) -> float: ...
 
 
+def worst_error(arm: Arm, results: dict[str, Tensor], expected: dict[str, Tensor]) -> float:
+    errors = []
+    for name, got in results.items():
+        errors.append(head_error(got.reshape(expected[name].shape), expected[name]))
+        if errors[-1] > (arm.tolerance or limit(got.dtype)):
+            raise WrongResult(f"the {name} differs from the reference by {errors[-1]:.1e}")
+    return max(errors)
+
+
 def refuse_too_large(shape: Shape, runtime: Runtime) -> None:
     """A host that runs out of memory ends the process without a word."""
     states = shape.moved_bytes // 2
@@ -145,12 +154,7 @@ class Workload:
         results |= {} if arm.new_state is None else {"state": arm.new_state()}
         if arm.fused not in self._expected:
             self._expected[arm.fused] = self._reference(arm.fused)
-        errors, expected = [], self._expected[arm.fused]
-        for name, got in results.items():
-            errors.append(head_error(got.reshape(expected[name].shape), expected[name]))
-            if errors[-1] > (arm.tolerance or limit(got.dtype)):
-                raise WrongResult(f"the {name} differs from the reference by {errors[-1]:.1e}")
-        return max(errors)
+        return worst_error(arm, results, self._expected[arm.fused])
 
     def restore(self) -> None:
         for name, pool in self._pools.items():

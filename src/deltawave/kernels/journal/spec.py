@@ -54,7 +54,7 @@ class JournalSpec:
     @property
     def loads_early(self) -> bool:
         """Whether the first rows of the state wait in registers while the vectors are made."""
-        return self.block == 1
+        return not self.tiling.config.has("stream_rows")
 
     @property
     def uses_matrix_unit(self) -> bool:

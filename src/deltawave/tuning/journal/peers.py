@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from deltawave.tuning.journal.workload import Cycles
+from deltawave.tuning.journal.workload import Cycles, Deferring
 from deltawave.tuning.peers.common import TOLERANCE, load, require
 from deltawave.tuning.workload import Arm
 
@@ -32,7 +32,7 @@ def replay_ssm(work: Cycles) -> Arm:
         kernel(x.qkv, x.a, x.b, *fixed, x.slots, cursor, use_qk_l2norm_in_kernel=True, is_kda=is_kda)
         return out
 
-    return Arm(call, tolerance=TOLERANCE)
+    return Deferring(call, tolerance=TOLERANCE)
 
 
 def vllm_verify(work: Cycles) -> Arm:

@@ -14,13 +14,12 @@ from deltawave import reference
 from deltawave.ops.decode import decode
 from deltawave.ops.journal import Journal
 from deltawave.ops.parts import Snapshots
-from deltawave.tuning.accuracy import head_error, limit
+from deltawave.tuning.accuracy import limit
 from deltawave.tuning.peers.common import TOLERANCE
 from deltawave.tuning.shapes import Steps
-from deltawave.tuning.workload import Arm, Workload, WrongResult
+from deltawave.tuning.workload import Arm, Workload, worst_error
 
 _MAX_SETS = 128
-_CHECKED_CYCLES = 2
 
 
 @dataclass(frozen=True)
@@ -46,6 +45,7 @@ class Cycles(Workload):
             for n, slots in enumerate(self.token_slots)
         ]
         self._own = self.sets[0].slots.long()
+        self._wanted: dict[tuple[int, ...], dict[str, Tensor]] = {}
 
     def by_row(self, number: int) -> dict[str, Any]:
         """The arguments of `decode`, as `[B, T, ...]`."""
@@ -79,23 +79,22 @@ class Cycles(Workload):
         return Arm(lambda number: decode(**calls[number], config=config), tolerance=tolerance)
 
     def check(self, arm: Arm) -> float:
-        """Run whole cycles of the first set; the worst error of the last output and of the state that they leave."""
+        """Run the first set; the worst error of the last output and of the state that is left.
+
+        An arm that defers goes through two cycles. Any other takes two steps, since a 16-bit state would drift.
+        """
+        cycle = [*range(0, self.count, self.slot_sets)]
+        numbers = tuple(2 * cycle if isinstance(arm, Deferring) else (2 * cycle)[:2])
         self._journal.flush()
         self.restore()
-        for number in self._checked:
+        for number in numbers:
             out = arm.call(number)
         if isinstance(arm, Deferring):
             arm.flush()
-        results, errors = {"output": out} | {name: pool[self._own] for name, pool in self._pools.items()}, []
-        for name, got in results.items():
-            errors.append(head_error(got.reshape(self._wanted[name].shape), self._wanted[name]))
-            if errors[-1] > (arm.tolerance or limit(got.dtype)):
-                raise WrongResult(f"the {name} differs from the reference by {errors[-1]:.1e}")
-        return max(errors)
-
-    @property
-    def _checked(self) -> list[int]:
-        return [*range(0, self.count, self.slot_sets)] * _CHECKED_CYCLES
+        if numbers not in self._wanted:
+            self._wanted[numbers] = self._after(numbers)
+        results = {"output": out} | {name: pool[self._own] for name, pool in self._pools.items()}
+        return worst_error(arm, results, self._wanted[numbers])
 
     @functools.cached_property
     def _calls(self) -> list[dict[str, Any]]:
@@ -108,13 +107,12 @@ class Cycles(Workload):
             self.state, key_heads=request.key_heads, kind=request.kind, conv_state=taps, depth=self.steps.depth
         )
 
-    @functools.cached_property
-    def _wanted(self) -> dict[str, Tensor]:
+    def _after(self, numbers: tuple[int, ...]) -> dict[str, Tensor]:
         steps = self.steps
         pools = {name: pool[steps.accepted - 1 :: steps.tokens].double() for name, pool in self.initial.items()}
         rows = torch.arange(steps.shape.batch, device=self.device)
         accepted = Snapshots(rows[:, None], torch.full_like(rows[:, None], steps.accepted))
-        for number in self._checked:
+        for number in numbers:
             call: dict[str, Any] = self._calls[number] | {"state": pools["state"], "read_indices": None, "out": None}
             call["conv"] = call["conv"] and replace(call["conv"], state=pools["taps"])
             out = reference.decode(**call, write_indices=torch.full_like(rows, -1), snapshots=accepted)

@@ -34,8 +34,8 @@ class Products(ABC):
         self._first: Finish | None = None
 
     def start_loading(self) -> None:
-        """The first pass's rows can be on their way while the vectors are made, where registers allow."""
-        if self.spec.loads_early or self.passes == 1:
+        """The first pass's rows can be on their way while the vectors are made, at a cost in registers."""
+        if self.spec.loads_early:
             self._first = self._load(0)
 
     def compute(self) -> None:
