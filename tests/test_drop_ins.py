@@ -123,6 +123,30 @@ def test_an_accepted_count_out_of_range_gives_nan_and_touches_nothing(backend, n
     assert all_same_bits([before], [arguments[pool][own]])
 
 
+@pytest.mark.parametrize(
+    ("name", "narrow"),
+    [(VERIFY, "ssm_state_indices"), (SCRATCH, "intermediate_states_buffer")],
+)
+def test_a_row_with_more_drafts_than_room_for_their_states_gives_nan(backend, name, narrow):
+    arguments, _ = CASES[name][1](backend)
+    assert run(ours(name), arguments | {narrow: arguments[narrow][:, :2]}, ["out"])["out"][0, :3].isnan().all()
+
+
+@pytest.mark.parametrize(
+    ("name", "argument", "shape"),
+    [
+        (SCRATCH, "a", (2, 4, 4)),
+        (SCRATCH, "a", (6, 64)),
+        (VERIFY, "b", (4, 4)),
+        ("fla chunk_kda plain", "g", (3, 150, 4)),
+        ("fla chunk_gated_delta_rule plain", "g", (3, 150, 4, 16)),
+    ],
+)
+def test_a_gate_of_another_shape_is_not_reinterpreted(cpu, name, argument, shape):
+    with pytest.raises(ValueError, match=f"^{argument} has shape"):
+        ours(name)(**CASES[name][1](cpu)[0] | {argument: torch.zeros(shape)})
+
+
 def test_flas_optional_gates_and_the_former_name_of_its_layout(cpu):
     arguments, _ = CASES["fla fused_recurrent_kda plain"][1](cpu)
     g, ones = arguments.pop("g"), torch.ones_like(arguments.pop("beta"))

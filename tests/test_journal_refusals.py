@@ -48,7 +48,10 @@ def test_a_bad_journal(changes, message):
 
 
 def test_a_depth_that_shared_memory_cannot_hold():
-    with running_on(SimulatorRuntime(WAVE64)), pytest.raises(ValueError, match=r"depth is 64; .* gfx950 has 163840"):
+    with (
+        running_on(SimulatorRuntime(WAVE64)),
+        pytest.raises(ValueError, match=r"depth 64 at head size .* gfx950 has 163840"),
+    ):
         dw.Journal(torch.zeros(1, 1, 512, 512), key_heads=1, depth=64)
 
 
@@ -80,8 +83,9 @@ def test_other_key_heads_or_another_null_slot(cpu):
     call = make_call(cpu) | {"write_indices": None}
     with pytest.raises(ValueError, match="q has 2 heads; it needs the journal's key_heads, 4"):
         dw.decode(**call, journal=dw.Journal(call["state"], key_heads=4))
-    with pytest.raises(ValueError, match="null_slot is 1; it needs to be the journal's, 0, or None"):
-        dw.decode(**call, null_slot=1, journal=dw.Journal(call["state"], key_heads=2, null_slot=0))
+    for null_slot in (0, None):
+        with pytest.raises(ValueError, match=f"null_slot is 1; the journal's is {null_slot}, and they need to agree"):
+            dw.decode(**call, null_slot=1, journal=dw.Journal(call["state"], key_heads=2, null_slot=null_slot))
 
 
 def test_another_view_of_the_same_pool_is_the_same_pool(model):

@@ -1,6 +1,7 @@
 """The calls as `torch.library` operators, and under `torch.compile`."""
 
 import copy
+import functools
 import subprocess
 import sys
 
@@ -67,7 +68,8 @@ def test_a_journal_and_the_conv_on_its_own(hardware, wrap):
 @pytest.mark.parametrize(
     ("name", "wrap"),
     [
-        *((name, compiled) for name in (VERIFY, SCRATCH, "fla chunk_gated_delta_rule gated")),
+        (SCRATCH, functools.partial(compiled, dynamic=True)),
+        *((name, compiled) for name in (VERIFY, "fla chunk_gated_delta_rule gated")),
         ("vllm fused_recurrent_gated_delta_rule_packed_decode padded", compiled),
         ("vllm causal_conv1d_update verify", opchecked),
     ],
@@ -75,6 +77,16 @@ def test_a_journal_and_the_conv_on_its_own(hardware, wrap):
 def test_a_drop_in_function(hardware, name, wrap):
     got, want = (run(function, *CASES[name][1](hardware)) for function in (wrap(ours(name)), ours(name)))
     assert all_same_bits(got.values(), want.values())
+
+
+def test_a_journal_whose_pool_is_viewed_anew_in_compiled_code(cpu):
+    call = make_call(cpu)
+    inputs, pools = [call[name] for name in "qkvab"], call["state"].mT.contiguous()
+    want, journal = dw.decode(*inputs, pools.mT.clone()), dw.Journal(pools.mT, key_heads=2)
+    torch.testing.assert_close(
+        compiled(lambda: dw.decode(*inputs, pools.mT, journal=journal))(), want, atol=1e-4, rtol=1e-4
+    )
+    assert journal.pending().tolist() == [1, 1, 0, 0, 0]
 
 
 def test_inductor_updates_a_view_of_a_pool_in_place_at_any_batch_size(hardware):

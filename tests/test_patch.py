@@ -13,7 +13,7 @@ import deltawave as dw
 from deltawave.runtime.devices import running_on
 
 every_family = pytest.mark.parametrize("family", FAMILIES)
-takes_tokens_back = pytest.mark.skipif(VERSION < (5, 26), reason="transformers cannot yet crop a recurrent state")
+takes_tokens_back = pytest.mark.skipif(VERSION < (5, 25), reason="transformers cannot yet crop a recurrent state")
 
 
 @pytest.fixture(autouse=True)
@@ -140,6 +140,25 @@ def test_offloaded_weights(cpu, patched_first):
     close(got, want)
     assert not torch.equal(got, want)
     assert torch.equal(dw.unpatch(model)(**prompts()).logits, want)
+
+
+def test_a_cache_of_another_batch_is_refused(cpu):
+    model = dw.patch(small_model("qwen3_5"))
+    layer, cache = model.model.layers[0].linear_attn, transformers.DynamicCache(config=model.config)
+    layer(torch.randn(3, 5, 32), cache)
+    with pytest.raises(ValueError, match="the cache has 3 rows; it needs the input's 2"):
+        layer(torch.randn(2, 4, 32), cache)
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+def test_float64_and_tracing_take_the_original_path(cpu):
+    ours, theirs = (x.model.layers[0].linear_attn for x in (dw.patch(small_model("qwen3_5")), small_model("qwen3_5")))
+    x = torch.randn(2, 4, 32)
+    with pytest.warns(UserWarning, match="jit.trace"):
+        traced = torch.jit.trace(torch.nn.Sequential(ours), x.flip(0), check_trace=False)
+    close(traced(x), theirs(x))
+    with pytest.warns(UserWarning, match="float64"):
+        assert torch.equal(ours.double()(x.double()), theirs.double()(x.double()))
 
 
 def test_what_is_not_supported_says_what_is(monkeypatch):

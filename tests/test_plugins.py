@@ -2,6 +2,8 @@
 
 import functools
 import importlib
+import os
+import subprocess
 import sys
 import tomllib
 import types
@@ -88,3 +90,22 @@ def test_they_step_aside_on_another_version_or_signature(engines):
     with pytest.warns(UserWarning, match="fla_chunk_gated_delta_rule has other arguments"):
         load("vllm.general_plugins")
     assert (engines.layer.causal_conv1d_update(), engines.hooks) == ("theirs", {})
+
+
+def test_vllms_layer_is_not_imported_before_vllm_does_so(tmp_path):
+    layer = tmp_path.joinpath(*LAYER.split(".")).with_suffix(".py")
+    layer.parent.mkdir(parents=True)
+    layer.write_text("from deltawave.integrations.vllm import *\nfla_chunk_gated_delta_rule = chunk_gated_delta_rule\n")
+    (tmp_path / "vllm-0.33.0.dist-info").mkdir()
+    (tmp_path / "vllm-0.33.0.dist-info" / "METADATA").write_text("Name: vllm\nVersion: 0.33.0\n")
+    script = f"""
+import sys
+from deltawave.integrations import plugins
+plugins.register_vllm()
+assert not {{"torch", "vllm"}} & set(sys.modules)
+import {LAYER} as layer
+assert layer.causal_conv1d_update.func is plugins._ours_or_theirs
+"""
+    subprocess.run(
+        [sys.executable, "-c", script], cwd=tmp_path, env=os.environ | {"DELTAWAVE_PLUGINS": "1"}, check=True
+    )

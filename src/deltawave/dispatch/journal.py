@@ -99,6 +99,7 @@ def _fitted(tiling: Spec, request: Request, depth: int, output: DType, several: 
     limit = tiling.target.shared_bytes
     fitting = next((spec for spec in specs if spec.shared_bytes(request) <= limit), None)
     if fitting is None:
-        needs = f"at head size {request.key_dim}/{request.value_dim} it needs {specs[-1].shared_bytes(request)} bytes"
-        raise ValueError(f"depth is {depth}; {needs} of shared memory, and {tiling.target.name} has {limit}")
+        journal = f"a journal of depth {depth} at head size {request.key_dim}/{request.value_dim}"
+        needs = f"{specs[-1].shared_bytes(request)} bytes of shared memory"
+        raise ValueError(f"{journal} needs {needs}; {tiling.target.name} has {limit}")
     return fitting

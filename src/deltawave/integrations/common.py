@@ -53,10 +53,13 @@ def by_token(name: str, x: Tensor, like: Tensor, *channels: int) -> Tensor:
     rows, tokens, heads = like.shape[:3]
     if x.shape == (rows, tokens, heads, *channels):
         return x
-    if x.numel() % (heads * max(channels, default=1)) == 0:
-        flat = x.reshape(-1, heads, *channels)
-        if len(flat) >= rows * tokens:
-            return torch.unflatten(flat[: rows * tokens], 0, (rows, tokens))
+    for trailing in ((heads, *channels), (heads * max(channels, default=1),)):
+        leading = x.shape[: -len(trailing)]
+        is_flat = len(leading) == 1 or (len(leading) == 2 and 1 in leading)
+        if x.shape[-len(trailing) :] == trailing and (is_flat or leading == (rows, tokens)):
+            flat = x.reshape(-1, heads, *channels)
+            if len(flat) >= rows * tokens:
+                return torch.unflatten(flat[: rows * tokens], 0, (rows, tokens))
     raise ValueError(
         f"{name} has shape {list(x.shape)}; it needs {[heads, *channels]} for each of {rows * tokens} tokens"
     )

@@ -25,6 +25,7 @@ from deltawave.integrations.common import (
     with_chunk_states,
 )
 from deltawave.kernels.request import Convention
+from deltawave.ops import checks
 from deltawave.ops.decode import run_decode
 from deltawave.ops.layer import LayerCall
 from deltawave.ops.prefill import run_prefill
@@ -68,6 +69,7 @@ def fused_recurrent_gated_delta_rule(
     a = g if g is not None else gk if gk is not None else v.new_zeros(v.shape[:-1])
     b = v.new_ones(v.shape[:-1]) if beta is None else beta
     call = LayerCall(q, k, v, a, b, None, cu_seqlens=cu_seqlens, scale=scale, l2norm=use_qk_l2norm_in_kernel)
+    _check_decays("g", a, v) if gk is None else _check_decays("gk", a, v, q.shape[-1])
     call = _gated(call, use_gate_in_kernel, A_log, dt_bias, None, use_beta_sigmoid_in_kernel, allow_neg_eigval)
     return _run(run_decode, call, initial_state, output_final_state, _v_first(name, state_v_first, kwargs))
 
@@ -97,6 +99,7 @@ def chunk_gated_delta_rule(
     _chunk_size(kwargs, 16, 32, 64)
     call = LayerCall(q, k, v, g, beta, None, cu_seqlens=cu_seqlens, scale=scale, l2norm=use_qk_l2norm_in_kernel)
     has_gate, rate, bias = (kwargs.pop(x, None) for x in ("use_gate_in_kernel", "A_log", "dt_bias"))
+    _check_decays("g", g, v)
     call = _gated(call, has_gate, rate, bias, None, use_beta_sigmoid_in_kernel, allow_neg_eigval)
     return _run(run_prefill, call, initial_state, output_final_state, _v_first(name, state_v_first, kwargs))
 
@@ -123,6 +126,7 @@ def fused_recurrent_kda(
 ) -> tuple[Tensor, Tensor | None]:
     """Token by token."""
     call = LayerCall(q, k, v, g, beta, None, cu_seqlens=cu_seqlens, scale=scale, l2norm=use_qk_l2norm_in_kernel)
+    _check_decays("g", g, v, q.shape[-1])
     call = _gated(call, use_gate_in_kernel, A_log, dt_bias, lower_bound, use_beta_sigmoid_in_kernel, allow_neg_eigval)
     v_first = _v_first("fused_recurrent_kda", state_v_first, kwargs)
     return _run(run_decode, call, initial_state, output_final_state, v_first)
@@ -164,6 +168,7 @@ def chunk_kda(
         raise ValueError("safe_gate and use_gate_in_kernel are set; they need lower_bound")
     call = LayerCall(q, k, v, g, beta, None, cu_seqlens=cu_seqlens, scale=scale, l2norm=use_qk_l2norm_in_kernel)
     rate, bias = kwargs.pop("A_log", None), kwargs.pop("dt_bias", None)
+    _check_decays("g", g, v, q.shape[-1])
     call = _gated(call, use_gate_in_kernel, rate, bias, lower_bound, use_beta_sigmoid_in_kernel, allow_neg_eigval)
     chunks = None
     if return_intermediate_states:
@@ -172,6 +177,13 @@ def chunk_kda(
     return _run(
         run_prefill, call, initial_state, output_final_state, _v_first("chunk_kda", state_v_first, kwargs), chunks
     )
+
+
+def _check_decays(name: str, g: object, v: Tensor, *channels: int) -> None:
+    """`decode` would take either form, and name it otherwise."""
+    checks.instance(name, g, Tensor, optional=False)
+    if isinstance(g, Tensor) and g.shape != (*v.shape[:-1], *channels):
+        raise ValueError(f"{name} has shape {list(g.shape)}; it needs {[*v.shape[:-1], *channels]}")
 
 
 def _gated(

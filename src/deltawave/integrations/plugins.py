@@ -9,7 +9,10 @@ import os
 import warnings
 from collections.abc import Callable, Mapping
 from importlib import metadata
+from types import ModuleType
 from typing import Any
+
+import wrapt
 
 SWITCH = "DELTAWAVE_PLUGINS"
 
@@ -38,34 +41,45 @@ _SGLANG = (
 
 
 def register_vllm() -> None:
-    places = {
-        f"vllm.model_executor.layers.mamba.gdn.{layer}.{theirs}": ours
-        for layer, names in _VLLM.items()
-        for theirs, ours in names.items()
-    }
-    for place, hook in _hooks("vllm", places).items():
-        module, _, name = place.rpartition(".")
-        theirs = inspect.unwrap(getattr(layer := importlib.import_module(module), name), stop=_is_not_ours)
-        replacement = functools.update_wrapper(functools.partial(hook, theirs), theirs)
-        setattr(layer, name, replacement)
+    """Importing a layer starts CUDA, after which vLLM cannot fork its workers. So we wait until vLLM imports it."""
+    if _is_wanted("vllm"):
+        for layer, names in _VLLM.items():
+            hook = functools.partial(_replace_in_layer, names)
+            wrapt.register_post_import_hook(hook, f"vllm.model_executor.layers.mamba.gdn.{layer}")
 
 
 def register_sglang() -> None:
-    places = {f"sglang.kernels.ops.{place}": place.rpartition(".")[2] for place in _SGLANG}
-    for place, hook in _hooks("sglang", places).items():
-        registry = importlib.import_module("sglang.srt.plugins.hook_registry")
-        registry.HookRegistry.register(place, hook, registry.HookType.AROUND)
+    if _is_wanted("sglang"):
+        places = {f"sglang.kernels.ops.{place}": place.rpartition(".")[2] for place in _SGLANG}
+        for place, hook in _hooks("sglang", places).items():
+            registry = importlib.import_module("sglang.srt.plugins.hook_registry")
+            registry.HookRegistry.register(place, hook, registry.HookType.AROUND)
+
+
+def _replace_in_layer(names: Mapping[str, str], layer: ModuleType) -> None:
+    for place, hook in _hooks("vllm", {f"{layer.__name__}.{theirs}": ours for theirs, ours in names.items()}).items():
+        name = place.rpartition(".")[2]
+        theirs = inspect.unwrap(getattr(layer, name), stop=_is_not_ours)
+        setattr(layer, name, functools.update_wrapper(functools.partial(hook, theirs), theirs))
+
+
+def _is_wanted(engine: str) -> bool:
+    if os.environ.get(SWITCH, "").strip().lower() in ("", "0", "false", "no", "off"):
+        return False
+    try:
+        version = metadata.version(engine)
+    except metadata.PackageNotFoundError:
+        version = "one that pip does not know"
+    if not (is_known := version.partition("+")[0] == _VERSIONS[engine]):
+        _step_aside(engine, f"it knows version {_VERSIONS[engine]}, and this is {version}")
+    return is_known
 
 
 def _hooks(engine: str, places: Mapping[str, str]) -> dict[str, Callable[..., Any]]:
     """For each place, what to call with the engine's function and its arguments. It is all of them or none."""
-    if os.environ.get(SWITCH, "").strip().lower() in ("", "0", "false", "no", "off"):
-        return {}
+    ours = importlib.import_module(f"deltawave.integrations.{engine}")
+    hooks: dict[str, Callable[..., Any]] = {}
     try:
-        version = metadata.version(engine)
-        if version.partition("+")[0] != _VERSIONS[engine]:
-            raise LookupError(f"it knows version {_VERSIONS[engine]}, and this is {version}")
-        ours, hooks = importlib.import_module(f"deltawave.integrations.{engine}"), {}
         for place, name in places.items():
             module, _, their_name = place.rpartition(".")
             pair = getattr(ours, name), getattr(importlib.import_module(module), their_name)
@@ -73,9 +87,13 @@ def _hooks(engine: str, places: Mapping[str, str]) -> dict[str, Callable[..., An
                 raise LookupError(f"{place} has other arguments than it expects")
             hooks[place] = functools.partial(_ours_or_theirs, pair[0], ours.Unsupported)
     except (LookupError, ImportError, AttributeError) as cause:
-        warnings.warn(f"deltawave leaves {engine}'s kernels in place: {cause}", stacklevel=2)
+        _step_aside(engine, cause)
         return {}
-    return dict(hooks)
+    return hooks
+
+
+def _step_aside(engine: str, cause: object) -> None:
+    warnings.warn(f"deltawave leaves {engine}'s kernels in place: {cause}", stacklevel=2)
 
 
 def _ours_or_theirs(

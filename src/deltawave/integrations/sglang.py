@@ -126,11 +126,13 @@ def fused_sigmoid_gating_delta_rule_update(
         if intermediate_state_indices is None or scratch.dim() != 5:
             raise ValueError("intermediate_states_buffer needs to be [rows, steps, HV, V, K], and to have its indices")
         rows, (capacity, steps) = common.count_rows(q, cu_seqlens), scratch.shape[:2]
-        spacing, left_over = divmod(scratch.stride(0), scratch.stride(1))
-        refuse(name, **{"a buffer whose rows are no whole number of steps apart": left_over > 0 or spacing < steps})
+        spacing = scratch.stride(0) // scratch.stride(1)
+        if scratch.stride(0) % scratch.stride(1) or spacing < steps:
+            raise Unsupported(f"deltawave's {name} needs the buffer's rows a whole number of steps apart")
         pool = scratch.as_strided((max(0, (capacity - 1) * spacing + steps), *scratch.shape[2:]), scratch.stride()[1:])
         snapshots = Snapshots(intermediate_state_indices[:rows, None].expand(-1, steps), state=pool)
-        call = call._replace(snapshots=snapshots, convention=call.convention._replace(snapshot_spacing=spacing))
+        convention = call.convention._replace(snapshot_spacing=spacing, snapshots_every_token=True)
+        call = call._replace(snapshots=snapshots, convention=convention)
     return run_decode(call)
 
 

@@ -82,7 +82,7 @@ def fused_sigmoid_gating_delta_rule_update(
     slots = slots if slots.dim() > 1 else slots[:, None]
     accepted = None if num_accepted_tokens is None else num_accepted_tokens[:rows]
     call = call._replace(read_indices=slots[:, 0], accepted=accepted, snapshots=Snapshots(slots))
-    return run_decode(call._replace(convention=Convention(stores=False))), initial_state
+    return run_decode(call._replace(convention=Convention(stores=False, snapshots_every_token=True))), initial_state
 
 
 def causal_conv1d_update(

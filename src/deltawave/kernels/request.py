@@ -67,6 +67,8 @@ class Convention(NamedTuple):
     """If not, every row starts from zero."""
     stores: bool = True
     """If not, a row's last state goes nowhere."""
+    snapshots_every_token: bool = False
+    """If so, a row with more tokens than snapshots is as bad as one whose slot is past the pool."""
     snapshot_spacing: int = 0
     """If any, the snapshot `j` with the index `i` goes to the slot `i * snapshot_spacing + j`."""
     snapshot_interval: int = 0

@@ -41,6 +41,8 @@ class Snapshots:
             overwrites.set(overwrites.get() | taken & slot.equals(row.read))
             latest.set(select(taken, token, latest.get()))
         bad, self._shuffled = outside.get(), shuffled.get()
+        if args.signature.convention.snapshots_every_token:
+            bad |= (count < row.stop_token - row.first_token) & row.live
         self._count = select(bad, 0, self._count)
         self.row = replace(
             row, live=~bad & row.live, stores=~bad & row.stores, filler=select(bad, math.nan, row.filler)

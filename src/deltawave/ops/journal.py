@@ -106,7 +106,7 @@ class Journal:
     def rollback(self, indices: Tensor, counts: Tensor, *, validate: bool = False) -> None:
         """Take back the last `counts[i]` tokens of slot `indices[i]`, all of which its last call must have given it.
 
-        A count out of range raises on the CPU, or with `validate`. A GPU gives that slot NaN until it is reset.
+        A count out of range raises on the CPU, or with `validate`. On a GPU that slot's sequence turns to NaN.
         """
         checks.instance("indices", indices, Tensor, optional=False)
         checks.instance("counts", counts, Tensor, optional=False)

@@ -183,9 +183,9 @@ class LayerCall(NamedTuple):
         journal.refuse_other_layer(axes.request)
         if axes.edges is None and axes.tokens > journal.depth:
             raise ValueError(f"q has {axes.tokens} tokens per row; the limit is the journal's depth, {journal.depth}")
-        if journal.null_slot not in (None, self.null_slot):
+        if self.null_slot != journal.null_slot:
             raise ValueError(
-                f"null_slot is {self.null_slot}; it needs to be the journal's, {journal.null_slot}, or None"
+                f"null_slot is {self.null_slot}; the journal's is {journal.null_slot}, and they need to agree"
             )
 
     @property

@@ -27,7 +27,8 @@ _LAYER = (
     "Tensor? z, Tensor? norm_weight, float eps, str activation, Tensor? read_indices, Tensor? write_indices, "
     "SymInt? null_slot, Tensor? cu_seqlens, Tensor? has_initial_state, Tensor? accepted, Tensor? snapshot_indices, "
     "Tensor? snapshot_positions, SymInt? journal_null_slot, float? scale, bool l2norm, bool loads, bool stores, "
-    "SymInt snapshot_spacing, SymInt snapshot_interval, bool? raw_beta, str? config, bool validate"
+    "bool snapshots_every_token, SymInt snapshot_spacing, SymInt snapshot_interval, bool? raw_beta, "
+    "str? config, bool validate"
 )
 _AS_THEY_ARE = (
     *("q", "k", "v", "a", "b", "state", "source", "read_indices", "write_indices", "null_slot", "cu_seqlens"),

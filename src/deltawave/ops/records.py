@@ -131,11 +131,9 @@ def refuse_pending(
 
 
 def _is_same_view(given: object, pool: Tensor | None) -> bool:
-    if torch.compiler.is_compiling():  # Tensors have no addresses yet.
-        return False
-
     def facts(x: Tensor) -> tuple[object, ...]:
-        return x.data_ptr(), x.shape, x.stride(), x.dtype, x.device
+        address = None if torch.compiler.is_compiling() else x.data_ptr()  # There is none yet.
+        return address, x.shape, x.stride(), x.dtype, x.device
 
     return (
         isinstance(given, Tensor) and given.layout == torch.strided and pool is not None and facts(given) == facts(pool)

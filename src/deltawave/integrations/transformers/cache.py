@@ -27,6 +27,8 @@ def advance(inputs: Projected, weight: Tensor, bias: Tensor | None, norm: Norm, 
         if entry is not None:
             entry.lazy_initialization(conv_states=taps, recurrent_states=state, conv_kernel_size=width)
     if entry is not None:
+        if len(entry.recurrent_states[0]) != rows:
+            raise ValueError(f"the cache has {len(entry.recurrent_states[0])} rows; it needs the input's {rows}")
         if entry.record_past:
             return _advance_recording(inputs, weight, bias, norm, entry)
         taps, state, entry.has_previous_state[0] = entry.conv_states[0], entry.recurrent_states[0], True

@@ -155,4 +155,8 @@ def _obstacle(layer: nn.Module, x: Tensor, kwargs: dict[str, Any]) -> str | None
         return "it needs gradients; for inference, run it under torch.no_grad()"
     if any(kwargs.get(name) is not None for name in _PACKING):
         return "its rows are packed"
+    if x.dtype is torch.float64 or not (x.is_cuda or x.is_cpu):
+        return f"its input is {x.dtype} on {x.device}"
+    if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
+        return "torch.jit.trace would not see our kernels"
     return None

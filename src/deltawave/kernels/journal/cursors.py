@@ -20,7 +20,7 @@ from deltawave.kernels.rows import locate_row
 
 @functools.cache
 def rollback_kernel(signature: LayerSignature, target: Target) -> Kernel:
-    """A count that is out of range leaves a record with a NaN decay, which spoils every output until a reset."""
+    """A count that is out of range leaves a record with a NaN decay, which spoils the slot's outputs, and its fold."""
     with Trace(target) as trace, _each_head(signature) as (head, records):
         dropped = head.args["counts"][head.row].load()
         count, revocable = records.cursor.load(2)
