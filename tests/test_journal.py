@@ -8,9 +8,10 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, rule, run_state_machine_as_test
 from journals import INPUTS, Journalled
-from layers import BF16, F16, F32, by_column, indices, make_call, padded, same_bits, with_taps
+from layers import BF16, F16, F32, all_same_bits, by_column, indices, make_call, padded, same_bits, with_taps
 
 import deltawave as dw
+from deltawave.dispatch.journal import _DEFAULTS
 from deltawave.tuning.accuracy import head_error
 
 LAYERS = {
@@ -35,6 +36,16 @@ def test_the_measured_size_at_the_default_depth(hardware, kind, state):
     for tokens in (None, 4, 13, None, 5):
         model.decode([6, 1, 0, 3, 5, 2], tokens)
     model.flush()
+
+
+@pytest.mark.parametrize("state", [F32, BF16])
+def test_the_measured_defaults_of_every_band_give_the_same_bits(simulator, state):
+    layer, results = {"heads": (1, 1), "dims": (128, 128), "inputs": BF16, "state": state, "depth": 16}, []
+    for one_token, several in zip(*_DEFAULTS[state.itemsize], strict=True):
+        model = Journalled(simulator, slots=1, **layer)
+        steps = ((several, 15), (one_token, None), (several, 2))
+        results.append([*(model.decode([0], tokens, config=config) for config, tokens in steps), model.pools["state"]])
+    assert all(all_same_bits(results[0], other) for other in results[1:])
 
 
 @pytest.mark.parametrize("dims", [(8, 8), (96, 192), (256, 512), (512, 16)])

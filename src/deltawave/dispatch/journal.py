@@ -33,22 +33,33 @@ class Defaults(NamedTuple):
     several: tuple[str, str, str]
 
 
-# By the state's bytes per element. Measured on an H100.
+_LOADS = "+state_load_hint=streaming"
+_BOTH = f"{_LOADS}+state_store_hint=streaming"
+
+# By the state's bytes per element. Measured on an H100 for GDN 16/32, at batch 1, 16 and 128.
 _DEFAULTS = {
     2: Defaults(
-        ("nw8_wtk8_bpv2+prefetch=all", "nw4_wtk8_bpv4+prefetch=all", "nw4_wtk8_bpv4+prefetch=state"),
-        ("nw8_wtk8_bpv2+prefetch=all", "nw4_wtk8_bpv4+prefetch=all", "nw4_wtk8_bpv4+prefetch=state"),
+        (
+            "nw16_wtk8_bpv2+prefetch=all",
+            f"nw4_wtk8_bpv4+prefetch=state{_BOTH}",
+            f"nw4_wtk8_bpv4+stream_rows+max_registers=80{_BOTH}",
+        ),
+        (
+            "nw8_wtk8_bpv2+prefetch=all",
+            f"nw4_wtk8_bpv4+max_registers=128+prefetch=state{_LOADS}",
+            f"nw4_wtk8_bpv4+max_registers=128{_LOADS}",
+        ),
     ),
     4: Defaults(
         (
-            "nw16_wtk8_bpv1+interleave_cols+prefetch=all",
-            "nw4_wtk8_bpv4+interleave_cols+prefetch=all",
-            "nw4_wtk8_bpv4+interleave_cols+prefetch=state",
+            "nw8_wtk8_bpv1+interleave_cols+prefetch=all",
+            f"nw8_wtk8_bpv2+interleave_cols{_BOTH}",
+            "nw8_wtk8_bpv4+interleave_cols+max_registers=64",
         ),
         (
-            "nw16_wtk8_bpv1+interleave_cols+prefetch=all",
-            "nw4_wtk8_bpv4+interleave_cols+prefetch=all",
-            "nw4_wtk8_bpv4+interleave_cols+prefetch=state",
+            "nw8_wtk8_bpv1+interleave_cols+prefetch=all",
+            f"nw4_wtk8_bpv4+interleave_cols{_LOADS}",
+            f"nw4_wtk8_bpv4+interleave_cols{_LOADS}",
         ),
     ),
 }

@@ -27,7 +27,7 @@ MAX_ITEMS = 1 << 30
 
 _THREADS = 128
 _ITEMS_PER_TASK = 2048
-_DIRECT_WORDS = 8
+_DIRECT_WORDS = 16
 
 
 def threads(target: Target) -> int:
@@ -74,7 +74,7 @@ class _LaneItem(Item):
     count: Value
 
     def load(self, words: Tensor, width: int) -> Value:
-        if width <= _DIRECT_WORDS:  # A sector or less, so the first access brings the rest into the cache.
+        if width <= _DIRECT_WORDS:  # Half a cache line or less: staging it was measured to be slower.
             return super().load(words, width)
         own, pieces = self._staging(words, width)
         for near, far, piece, exists in pieces:
