@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import statistics
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -13,7 +11,7 @@ import typer
 
 from deltawave.cli import bench_journal, bench_prefill, options
 from deltawave.cli.options import GateKind, StateLayout, StateType
-from deltawave.cli.printing import print_json, print_table, progress_bar
+from deltawave.cli.printing import measure_each, print_json, print_table
 from deltawave.compiler.ir import DType
 from deltawave.kernels.journal.records import MAX_DEPTH
 from deltawave.tuning.plot import check_plottable, plot
@@ -78,7 +76,7 @@ def bench(
 
     runtime = open_device(device)
     states = [DType(choice.value) for choice in state] if state else [DType.F32] if prefill else STATES
-    settings = {"rounds": rounds, "config": config, "peers": peers}
+    settings: dict[str, Any] = {"rounds": rounds, "config": config, "peers": peers}
     if prefill:
         return bench_prefill.run(runtime, expand(layers, states, [1]), sizes, as_json=as_json, **settings)
     shapes = expand(layers, states, batch or (BATCHES if runtime.target.is_gpu else _CPU_BATCHES))
@@ -86,12 +84,7 @@ def bench(
         return bench_journal.run(runtime, shapes, counts, as_json=as_json, **settings)
     for shape in shapes:
         refuse_too_large(shape, runtime)
-    results = []
-    with contextlib.redirect_stdout(sys.stderr), progress_bar() as progress:  # Some peers print as they compile.
-        task = progress.add_task("", total=len(shapes))
-        for done, shape in enumerate(shapes):
-            progress.update(task, description=str(shape), completed=done, refresh=True)
-            results.append(measure(runtime, shape, rounds=rounds, config=config, peers=peers))
+    results = measure_each(shapes, lambda shape: measure(runtime, shape, **settings))
     document = report(runtime, results)
     print_json(document) if as_json else _print(document, results)
     if plot_path is not None:

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
-import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from deltawave.cli.printing import print_json, print_table, progress_bar
+from deltawave.cli.printing import measure_each, print_json, print_table
 from deltawave.tuning.shapes import Shape, Steps
 
 if TYPE_CHECKING:
@@ -33,14 +31,10 @@ def run(
     from deltawave.tuning.journal.bench import measure, report
     from deltawave.tuning.workload import refuse_too_large
 
-    all_steps, results = [Steps(shape, *counts) for shape in shapes], []
+    all_steps = [Steps(shape, *counts) for shape in shapes]
     for steps in all_steps:
         refuse_too_large(steps.by_token, runtime)
-    with contextlib.redirect_stdout(sys.stderr), progress_bar() as progress:  # Some peers print as they compile.
-        task = progress.add_task("", total=len(all_steps))
-        for done, steps in enumerate(all_steps):
-            progress.update(task, description=str(steps), completed=done, refresh=True)
-            results.append(measure(runtime, steps, **settings))
+    results = measure_each(all_steps, lambda steps: measure(runtime, steps, **settings))
     document = report(runtime, results)
     print_json(document) if as_json else _print(document, all_steps)
 

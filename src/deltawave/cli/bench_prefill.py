@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import re
-import sys
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from deltawave.cli.printing import print_json, print_table, progress_bar
+from deltawave.cli.printing import measure_each, print_json, print_table
 from deltawave.tuning.shapes import Prompts, Shape
 
 if TYPE_CHECKING:
@@ -31,14 +29,10 @@ def run(
     from deltawave.tuning.prefill.workload import refuse_too_large
 
     sizes = sizes or (_GPU_SIZES if runtime.target.is_gpu else _CPU_SIZES)
-    all_prompts, results = [Prompts(shape, *size) for shape in shapes for size in sizes], []
+    all_prompts = [Prompts(shape, *size) for shape in shapes for size in sizes]
     for prompts in all_prompts:
         refuse_too_large(prompts, runtime)
-    with contextlib.redirect_stdout(sys.stderr), progress_bar() as progress:  # Some peers print as they compile.
-        task = progress.add_task("", total=len(all_prompts))
-        for done, prompts in enumerate(all_prompts):
-            progress.update(task, description=str(prompts), completed=done, refresh=True)
-            results.append(measure(runtime, prompts, **settings))
+    results = measure_each(all_prompts, lambda prompts: measure(runtime, prompts, **settings))
     document = report(runtime, results)
     print_json(document) if as_json else _print(document, all_prompts)
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, cast
 
 from torch import Tensor
 
-from deltawave.kernels.request import Activation, Convention, GateForm, LayerSignature, Layout, Request, Tokens
+from deltawave.kernels.request import Activation, Convention, GateForm, LayerSignature, Layout, Request
 from deltawave.ops import checks
 from deltawave.ops.checks import BOOLS, INTEGERS, Checker, Shape
 from deltawave.ops.indices import IndexRules
@@ -136,19 +136,11 @@ class LayerCall(NamedTuple):
         rules = IndexRules(axes.rows, state.shape[0], int(scalars["null_slot"]), axes.tokens)
         if self.accepted is not None:
             views["accepted"] = check.view("num_accepted_tokens", self.accepted, [axes.rows], types=INTEGERS)
-        if self.convention.snapshot_interval:
-            views["snapshot_state"] = check.view("snapshots.state", self.snapshots.state, ["slots", *state.shape[1:]])
-            scalars["snapshot_slots"] = views["snapshot_state"].shape[0]
-        elif self.snapshots is not None:
-            apart = self.snapshots
-            if self.snapshots_in_own_pools:
-                apart = replace(apart, state=None, conv_state=None)
-            views |= check.snapshots(apart, axes.rows, state, views.get("taps"))
-            rules = replace(
-                rules, snapshot_slots=views["snapshot_state"].shape[0] if "snapshot_state" in views else None
-            )
-            scalars["snapshots"] = views["snapshot_indices"].shape[1]
-            scalars["snapshot_slots"] = views.get("snapshot_state", state).shape[0]
+        if self.snapshots is not None:
+            views |= self._snapshot_views(check, axes.rows, state, views.get("taps"))
+            scalars["snapshot_slots"] = slots = views.get("snapshot_state", state).shape[0]
+            scalars["snapshots"] = views["snapshot_indices"].shape[1] if "snapshot_indices" in views else 0
+            rules = replace(rules, snapshot_slots=slots if "snapshot_state" in views else None)
         if self.journal is not None:
             self._check_journal(self.journal, axes)
             views |= self.journal.views(check, state.shape[0])
@@ -160,21 +152,29 @@ class LayerCall(NamedTuple):
 
         vectors = frozenset({"q", "k", "v", "z", "out"} | ({"a"} if request.kind == "kda" else set()))
         call = Arrangement(runtime, views, vectors, scalars, rules, out_shape, self.v.dtype)
-        request = replace(request, state=views["state"].dtype, layout=layout_of(views["state"], runtime.target.is_gpu))
-        tokens: Tokens = "one" if axes.edges is None else "ragged"
-        activation = cast(Activation, "silu" if self.norm is None else self.norm.activation)
-        operands = call.operands(dense=True)
-        return call, LayerSignature(
-            operands,
-            tokens,
+        return call, self._signature(call, request)
+
+    def _signature(self, call: Arrangement, request: Request) -> LayerSignature:
+        state = call.views["state"]
+        return LayerSignature(
+            call.operands(dense=True),
+            "one" if self.cu_seqlens is None else "ragged",
             call.conv_width,
-            request,
+            replace(request, state=state.dtype, layout=layout_of(state, call.runtime.target.is_gpu)),
             self._gate_form,
             self.l2norm,
-            activation,
-            depth=rules.depth or 0,
+            cast(Activation, "silu" if self.norm is None else self.norm.activation),
+            depth=call.rules.depth or 0,
             convention=self.convention,
         )
+
+    def _snapshot_views(self, check: Checker, rows: int, state: View, taps: View | None) -> dict[str, View]:
+        given = self.snapshots
+        if self.convention.snapshot_interval:
+            return {"snapshot_state": check.view("snapshots.state", given.state, ["slots", *state.shape[1:]])}
+        if self.snapshots_in_own_pools:
+            given = replace(given, state=None, conv_state=None)
+        return check.snapshots(given, rows, state, taps)
 
     def _check_journal(self, journal: Records, axes: _Axes) -> None:
         for name in ("write_indices", "snapshots"):
