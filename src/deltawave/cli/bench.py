@@ -34,7 +34,9 @@ def bench(
     state: Annotated[
         list[StateType] | None, typer.Option(help="May be repeated. By default bf16 and f32; for prefill, f32.")
     ] = None,
-    batch: Annotated[list[int] | None, typer.Option(min=1, help="May be repeated. By default 1, 16, 128.")] = None,
+    batch: Annotated[
+        list[int] | None, typer.Option(min=1, help="May be repeated. By default 1 and 16, and on a GPU 128.")
+    ] = None,
     layout: options.Layout = StateLayout.DK,
     conv: options.Conv = False,
     norm: options.Norm = False,
@@ -47,7 +49,10 @@ def bench(
     prefill: options.Prefill = False,
     prompts: Annotated[
         list[str] | None,
-        typer.Option(metavar="ROWSxTOKENS", help="With --prefill; may be repeated. By default 1x8192, 8x1024, 1x512."),
+        typer.Option(
+            metavar="ROWSxTOKENS",
+            help="With --prefill; may be repeated. By default 1x8192, 8x1024 and 1x512, or on a CPU 1x1024.",
+        ),
     ] = None,
     journal: Annotated[bool, typer.Option("--journal", help="Decode with a journal, over whole cycles.")] = False,
     tokens: Annotated[int | None, typer.Option(min=1, help="With --journal: a row's in a step. By default 1.")] = None,

@@ -68,7 +68,7 @@ def _entry(pair: Pair, result: Converted) -> dict[str, Any]:
 
 
 def _lines(before: int, after: int, width: int) -> str:
-    return f"{before:{width}} -> {after:{width}} lines {after / before - 1:+z5.0%} "
+    return f"{before:{width}} -> {after:{width}} lines {after / before - 1:+7.1%} "
 
 
 def _remarks(result: Converted) -> str:
