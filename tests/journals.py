@@ -3,9 +3,12 @@
 from dataclasses import replace
 
 import torch
-from layers import _all_bytes, _heads_by_row, indices, make_call, pools_of, same_bits, with_pools
+from layers import BF16, _all_bytes, _heads_by_row, indices, make_call, pools_of, same_bits, with_pools
 
 import deltawave as dw
+from deltawave.compiler.targets import GPU_TARGETS
+from deltawave.runtime.devices import running_on
+from deltawave.runtime.simulator import SimulatorRuntime
 from deltawave.tuning.accuracy import head_error, limit
 
 INPUTS = ("q", "k", "v", "a", "b")
@@ -124,3 +127,23 @@ class Journalled:
         self.rollback([2], [self.depth // 2])
         self.decode([0, 2])
         self.flush()
+
+
+class Recorder(SimulatorRuntime):
+    """It keeps the kernels, and runs none."""
+
+    def _bind(self, *arguments):
+        return lambda addresses: None
+
+
+def kernels_of(arch, rows=5, depth=16, **layer):
+    recorder = Recorder(GPU_TARGETS[arch])
+    recorder.compiles_ahead = False
+    with running_on(recorder):
+        model = Journalled(recorder, depth, slots=1, heads=(1, 32), inputs=BF16, conv=4, norm="silu", **layer)
+        for tokens in (None, 4):
+            dw.decode(**(call := model.arguments([0] * rows, tokens)))
+        model.journal.rollback(call["read_indices"], call["read_indices"])
+        model.journal.reset(call["read_indices"])
+        model.journal.flush()
+    return list(recorder._loaded)

@@ -7,6 +7,8 @@ import hashlib
 import json
 from pathlib import Path
 
+import torch
+from journals import kernels_of
 from test_defaults import REQUESTS
 
 from deltawave.compiler.codegen import llvm_ir
@@ -27,18 +29,20 @@ def shipped_hashes():
         for request in REQUESTS:
             for config in (format_id(choice.spec.config) for choice in choose(request, target)):
                 recording = record_decode(Layer(request, BF16, "silu"), target, config)
-                yield f"{target.name} {Case.of(request)} {config}", digest(recording)
+                yield f"{target.name} {Case.of(request)} {config}", digest(step.kernel for step in recording.steps)
         for kind in ("gdn", "kda"):
             request = Request(kind, 16, 32, 128, 128, F32, conv=True, norm=True)
             for config in (choose_prefill(request, target, (BF16,) * 3, 1.0)[size].id for size in ("few", "many")):
-                yield (
-                    f"{target.name} {kind}-prefill {config}",
-                    digest(record_prefill(Layer(request, BF16, "silu"), target, config)),
-                )
+                recording = record_prefill(Layer(request, BF16, "silu"), target, config)
+                yield f"{target.name} {kind}-prefill {config}", digest(step.kernel for step in recording.steps)
+    for state in (torch.bfloat16, torch.float32):
+        for rows in (1, 16, 128):
+            kernels = kernels_of("sm_90", rows, state=state, dims=(128, 128))
+            yield f"sm_90 gdn-journal-{8 * state.itemsize} batch {rows}", digest(kernels)
 
 
-def digest(recording):
-    return hashlib.sha256("".join(llvm_ir(step.kernel) for step in recording.steps).encode()).hexdigest()[:16]
+def digest(kernels):
+    return hashlib.sha256("".join(map(llvm_ir, kernels)).encode()).hexdigest()[:16]
 
 
 def test_the_shipped_kernels_are_as_they_were(request):

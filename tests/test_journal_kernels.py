@@ -3,10 +3,9 @@
 import pytest
 import torch
 from backends import fresh
-from journals import Journalled
+from journals import Journalled, Recorder, kernels_of
 from layers import BF16, F32, padded
 
-import deltawave as dw
 from deltawave.compiler.codegen import compile_kernel
 from deltawave.compiler.simulator import KernelFault
 from deltawave.compiler.targets import GPU_TARGETS
@@ -14,27 +13,6 @@ from deltawave.compiler.tensor import Tensor
 from deltawave.dispatch.journal import choose_journal
 from deltawave.kernels.journal.gpu import kernels
 from deltawave.runtime.devices import running_on
-from deltawave.runtime.simulator import SimulatorRuntime
-
-
-class Recorder(SimulatorRuntime):
-    """It keeps the kernels, and runs none."""
-
-    def _bind(self, *arguments):
-        return lambda addresses: None
-
-
-def kernels_of(arch, rows=5, depth=16, **layer):
-    recorder = Recorder(GPU_TARGETS[arch])
-    recorder.compiles_ahead = False
-    with running_on(recorder):
-        model = Journalled(recorder, depth, slots=1, heads=(1, 32), inputs=BF16, conv=4, norm="silu", **layer)
-        for tokens in (None, 4):
-            dw.decode(**(call := model.arguments([0] * rows, tokens)))
-        model.journal.rollback(call["read_indices"], call["read_indices"])
-        model.journal.reset(call["read_indices"])
-        model.journal.flush()
-    return list(recorder._loaded)
 
 
 @pytest.mark.parametrize(("arch", "state"), [("gfx950", BF16), ("gfx950", F32), ("gfx1201", BF16)], ids=str)
