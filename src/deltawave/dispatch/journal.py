@@ -23,7 +23,6 @@ _BAND_HEADS = 128, 1024
 
 _HEAD_SIZE = 128, 128
 _BLOCKS = 4, 2, 1
-_COALESCED_BYTES = 64
 
 
 class Defaults(NamedTuple):
@@ -91,9 +90,7 @@ def _adapted(measured: Config, request: Request, target: Target) -> Config:
     specs = [Spec(request, target, Config(tile)) for tile in legal_tiles(request, target)]
 
     def row_cost(spec: Spec) -> tuple[float, ...]:
-        span = target.wave_size // spec.tile.row_lanes * spec.row_run * request.state.size
-        scattered = max(0, _COALESCED_BYTES - span) if request.layout == "dv" else 0
-        return spec.columns > 32, scattered, abs(math.log(spec.columns / 16))
+        return spec.columns > 32, spec.scatter, abs(math.log(spec.columns / 16))
 
     def load_cost(spec: Spec) -> float:
         return abs(math.log(spec.rows * spec.columns / 32)) + abs(math.log(spec.threads / threads))

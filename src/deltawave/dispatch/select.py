@@ -17,7 +17,6 @@ from deltawave.kernels.request import Request
 from deltawave.kernels.spec import Spec, refusal
 
 AUTO = "auto"
-_COALESCED_BYTES = 64
 
 
 @dataclass(frozen=True)
@@ -90,10 +89,8 @@ def _fall_back(request: Request, target: Target, table: Table, bands: Sequence[B
         elements = math.prod(table.head_size) / (measured.parts * measured.waves * target.wave_size)
 
         def distance(spec: Spec) -> tuple[float, ...]:
-            span = target.wave_size // spec.tile.row_lanes * spec.row_run * request.state.size
-            scattered = max(0, _COALESCED_BYTES - span) if request.layout == "dv" else 0
             load, size = math.log(spec.rows * spec.columns / elements), math.log(spec.tile.waves / measured.waves)
-            return not spec.fits_registers, scattered, spec.columns, abs(load), abs(size)
+            return not spec.fits_registers, spec.scatter, spec.columns, abs(load), abs(size)
 
         return min(candidates, key=distance).tile
 

@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
+from deltawave.compiler.ir import Hint
+
 Setting: TypeAlias = bool | int | str
 
 
@@ -34,3 +36,12 @@ class Config:
 
     def has(self, knob: str) -> bool:
         return any(name == knob for name, _ in self.settings)
+
+    def hint(self, knob: str) -> Hint:
+        return "streaming" if self.has(knob) else "default"
+
+    @property
+    def occupancy(self) -> dict[str, int]:
+        """The knobs that cap a lane's registers, as `Trace.finish` takes them."""
+        names = {"max_registers": "max_registers", "min_waves": "waves_per_eu"}
+        return {argument: int(self.knobs.get(knob, 0)) for argument, knob in names.items()}

@@ -65,19 +65,22 @@ def locate_row(args: Arguments, position: Value, hint: Hint = "default") -> Row:
         resumes = args["has_initial_state"][number].load(mask=exists)
     if "read_indices" not in args and "write_indices" not in args:
         return Row(number, first, stop, read, write, exists, convention.stores and exists, 0.0, resumes)
-    slots, null_slot = scalar_argument("slots", I64), scalar_argument("null_slot", I64)
-    reads, writes = ((slot >= 0) & ~slot.equals(null_slot) for slot in (read, write))
+    slots, reads, writes = scalar_argument("slots", I64), names_a_slot(read), names_a_slot(write)
     live = exists & reads & (read < slots) & (~writes | (write < slots))
     stores: Mask = convention.stores and live & writes
     return Row(number, first, stop, read, write, live, stores, select(exists & reads, math.nan, 0.0), resumes)
+
+
+def names_a_slot(index: Value) -> Value:
+    """Whether it is no mark of an idle row or a skipped store. The slot may still lie past the pool."""
+    return (index >= 0) & ~index.equals(scalar_argument("null_slot", I64))
 
 
 def _accepted_slot(args: Arguments, row: Value, accepted: Value, first_slot: Value, hint: Hint) -> Value:
     """A count that names no snapshot counts as a slot past the pool, unless the row is idle anyway."""
     is_listed = (accepted > 0) & (accepted <= scalar_argument("snapshots", I32))
     listed = args["snapshot_indices"][row, accepted.to(I32) - 1].load(mask=is_listed, hint=hint).to(I64)
-    is_idle = (first_slot < 0) | first_slot.equals(scalar_argument("null_slot", I64))
-    return select(is_listed, listed, select(is_idle, first_slot, scalar_argument("slots", I64)))
+    return select(is_listed, listed, select(names_a_slot(first_slot), scalar_argument("slots", I64), first_slot))
 
 
 def count_stretches(signature: Signature, rows: int, tokens: int, size: int) -> int:

@@ -13,7 +13,7 @@ from deltawave.compiler.maths import clamp, minimum
 from deltawave.compiler.tensor import Tensor
 from deltawave.compiler.values import Index, Mask, Value, as_value, constant, scalar_argument, select
 from deltawave.kernels.arguments import Arguments
-from deltawave.kernels.rows import Row
+from deltawave.kernels.rows import Row, names_a_slot
 
 
 class Snapshots:
@@ -36,7 +36,7 @@ class Snapshots:
         latest = Cell(as_value(row.first_token, I32))
         with loop(0, self._count) as j:
             slot, token, taken = self._entry(j)
-            outside.set(outside.get() | (slot >= scalar_argument("snapshot_slots", I64)) & self._names_a_slot(slot))
+            outside.set(outside.get() | (slot >= scalar_argument("snapshot_slots", I64)) & names_a_slot(slot))
             shuffled.set(shuffled.get() | taken & (token < latest.get()))
             overwrites.set(overwrites.get() | taken & slot.equals(row.read))
             latest.set(select(taken, token, latest.get()))
@@ -109,7 +109,7 @@ class Snapshots:
         position = as_value(j + 1, I32)
         if "snapshot_positions" in args:
             position = args["snapshot_positions"][row.number, j].load()
-        taken = self._names_a_slot(slot) & (position >= 0) & (position <= row.stop_token - row.first_token)
+        taken = names_a_slot(slot) & (position >= 0) & (position <= row.stop_token - row.first_token)
         return slot, position.to(I32) + row.first_token, taken
 
     def _chunks(self, first: Index, stop: Index) -> Value:
@@ -125,7 +125,3 @@ class Snapshots:
             first, stop = (clamp(args["cu_seqlens"][i + step].load(), 0, tokens).to(I32) for step in (0, 1))
             total.set(minimum(total.get() + self._chunks(first, stop), tokens))
         return total.get()
-
-    @staticmethod
-    def _names_a_slot(slot: Value) -> Value:
-        return (slot >= 0) & ~slot.equals(scalar_argument("null_slot", I64))

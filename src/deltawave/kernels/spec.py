@@ -18,6 +18,7 @@ TILES = tuple(itertools.starmap(Tile, itertools.product(*TILE_AXES.values())))
 CHUNK = 8
 """The columns that a lane takes at a time: 16 bytes of a 16-bit state."""
 
+_COALESCED_BYTES = 64
 _MAX_EVEN_COLUMNS = 32
 _REGISTERS_FOR_ADDRESSES = 32
 
@@ -119,6 +120,12 @@ class Spec:
     def row_run(self) -> int:
         """A lane's adjacent rows: they share one access to v and to the output, and to a DV-contiguous state."""
         return math.gcd(self.held_rows, self.target.vector_bytes // self.request.state.size)
+
+    @property
+    def scatter(self) -> int:
+        """With DV contiguous, the bytes by which a wave's adjacent accesses fall short of a coalesced one."""
+        span = self.target.wave_size // self.tile.row_lanes * self.row_run * self.request.state.size
+        return max(0, _COALESCED_BYTES - span) if self.request.layout == "dv" else 0
 
     @property
     def fits_registers(self) -> bool:

@@ -98,10 +98,13 @@ class LayerCall(NamedTuple):
         """Naming the call's own pools is like naming none."""
         return self.snapshots.state is self.state and self.snapshots.conv_state is getattr(self.conv, "state", None)
 
-    def arrange(self) -> tuple[Arrangement, LayerSignature]:
-        """The checked call, and its signature for dense inputs."""
+    def check_parts(self) -> None:
         for label, kind in (("gate", Gate), ("conv", Conv), ("norm", Norm), ("snapshots", Snapshots)):
             checks.instance(label, getattr(self, label), kind)
+
+    def arrange(self) -> tuple[Arrangement, LayerSignature]:
+        """The checked call, and its signature for dense inputs."""
+        self.check_parts()
         checks.instance("l2norm", self.l2norm, bool, optional=False)
         check = Checker("q", self.q)
         runtime = runtime_for(check.device)

@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from deltawave.kernels.request import Convention
-from deltawave.ops import checks
 from deltawave.ops.layer import LayerCall
 from deltawave.ops.parts import Conv, Gate, Norm, Snapshots
 from deltawave.ops.records import Records
@@ -64,8 +63,7 @@ def layer_operator(
     operator = define(name, _LAYER, lambda config, validate, **flat: run(_assemble(**flat), config, validate))
 
     def call(layer: LayerCall, config: str | None, validate: bool) -> Tensor:
-        for label, kind in (("gate", Gate), ("conv", Conv), ("norm", Norm), ("snapshots", Snapshots)):
-            checks.instance(label, getattr(layer, label), kind)
+        layer.check_parts()
         out: Tensor = layer.out
         if out is None:
             out = layer.v.new_empty(*layer.q.shape[:-2], *layer.state.shape[1:3])

@@ -20,16 +20,11 @@ def refuse_overlap(views: Sequence[View], written: Sequence[View]) -> None:
     for view in (view for view in written if view.span):
         _refuse_self_overlap(view)
         for other in views:
-            if (
-                other is not view
-                and view.address
-                and other.address
-                and _share(view, other, other.address - view.address)
-            ):
+            if other is not view and view.address and other.address and overlaps(view, other):
                 raise ValueError(f"{view.label} overlaps {other.label}; it is written, so it needs its own memory")
 
 
-def pools_overlap(first: View, second: View) -> bool:
+def overlaps(first: View, second: View) -> bool:
     return _share(first, second, second.address - first.address)
 
 

@@ -16,7 +16,7 @@ from deltawave.kernels.journal.records import RECORDS
 from deltawave.kernels.request import Kind, Request
 from deltawave.ops.checks import FLOATS, INTEGERS, Checker
 from deltawave.ops.indices import IndexRules
-from deltawave.ops.overlap import pools_overlap, shared_slots
+from deltawave.ops.overlap import overlaps, shared_slots
 from deltawave.ops.parts import Snapshots
 from deltawave.ops.views import View
 
@@ -123,7 +123,7 @@ def refuse_pending(
             if pool is None or theirs is None or theirs.device != pool.device:
                 continue
             view, other = (Checker(label, x).view(label, x, x.shape) for x in (pool, theirs))
-            behind = records.pending.nonzero()[:, 0].tolist() if pools_overlap(view, other) else []
+            behind = records.pending.nonzero()[:, 0].tolist() if overlaps(view, other) else []
             for slot, _ in shared_slots(view, sorted(touched[label]), other, behind):
                 raise ValueError(
                     f"slot {slot} of {label} has tokens pending in a journal; it needs a flush or a reset first"

@@ -43,13 +43,7 @@ def decode_kernel(signature: LayerSignature, spec: Spec) -> Kernel:
 
         row = locate_row(args, position)
         (_one_token if signature.tokens == "one" else _many_tokens)(lanes, replace(head, row=row.number), row)
-    return trace.finish(
-        f"{request.kind}_decode",
-        threads=spec.threads,
-        cluster=spec.cluster,
-        max_registers=int(knobs.get("max_registers", 0)),
-        min_waves=int(knobs.get("waves_per_eu", 0)),
-    )
+    return trace.finish(f"{request.kind}_decode", threads=spec.threads, cluster=spec.cluster, **spec.config.occupancy)
 
 
 class _Token:

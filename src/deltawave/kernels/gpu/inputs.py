@@ -12,7 +12,7 @@ from deltawave.compiler.values import Index, Mask, Value
 from deltawave.kernels import gate, norm
 from deltawave.kernels.arguments import Head
 from deltawave.kernels.conv import Window, load_input
-from deltawave.kernels.gpu.lanes import Lanes, Run, gather
+from deltawave.kernels.gpu.lanes import Lanes, Run, gather, load_runs
 from deltawave.kernels.rows import Row
 
 _CONVOLVED = ("q", "k", "v")
@@ -30,7 +30,7 @@ class Inputs:
 
     def read(self, name: str, runs: list[Run]) -> Value:
         if name in self._staged:
-            return gather(runs, lambda start, width, mask: self._staged[name].starting_at(start).load(width, mask=mask))
+            return load_runs(self._staged[name], runs)
         return gather(runs, partial(self._compute, name)) if name in self._sizes else gate.decay(self._head)
 
     def prefetch(self) -> None:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from deltawave.compiler.control import loop, thread_id
 from deltawave.compiler.lanes import distances, lane_sum, scatter_sums
+from deltawave.compiler.tensor import Tensor
 from deltawave.compiler.values import Index, Mask, Value, concat
 from deltawave.kernels.spec import Spec
 
@@ -77,6 +78,10 @@ class Lanes:
 
 def gather(runs: list[Run], read: Callable[[Index, int, Mask], Value]) -> Value:
     return concat(read(*run) for run in runs)
+
+
+def load_runs(vector: Tensor, runs: list[Run]) -> Value:
+    return gather(runs, lambda start, width, mask: vector.starting_at(start).load(width, mask=mask))
 
 
 def _run(start: Value, width: int, size: int, reach: int) -> Run:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from deltawave.compiler.ir import F32, Hint
+from deltawave.compiler.ir import F32
 from deltawave.compiler.tensor import Tensor, prefetching
 from deltawave.compiler.values import Value, concat
 from deltawave.kernels.arguments import Head
@@ -24,7 +24,7 @@ class HeldRows:
             self._down, self._across = runs, _singly(lanes.columns)
         else:
             self._down, self._across = _singly(runs), lanes.columns
-        source, hint = head.args["state"][row.read, head.number], self._hint("state_load_hint")
+        source, hint = head.args["state"][row.read, head.number], lanes.spec.config.hint("state_load_hint")
         self._loaded = [
             [
                 self._at(source, down, across).load(
@@ -49,7 +49,8 @@ class HeldRows:
     def store(self, batch: range, rows: Sequence[Value], snapshot: Tensor | None = None) -> None:
         """In the row's own slot, or in a snapshot's."""
         destination, stores = (self._destination, self._row.stores) if snapshot is None else (snapshot, True)
-        height, width, hint = self._down[0].width, self._across[0].width, self._hint("state_store_hint")
+        height, width = self._down[0].width, self._across[0].width
+        hint = self._lanes.spec.config.hint("state_store_hint")
         for first in range(0, len(batch), height):
             down = self._down[batch[first] // height]
             pieces = zip(*(row.split(width) for row in rows[first : first + height]), strict=True)
@@ -61,9 +62,6 @@ class HeldRows:
         if self._by_column:
             return state.transposed[across.start].starting_at(down.start)
         return state[down.start].starting_at(across.start)
-
-    def _hint(self, knob: str) -> Hint:
-        return "streaming" if self._lanes.spec.config.has(knob) else "default"
 
 
 def prefetch_state(lanes: Lanes, head: Head, row: Row) -> None:

@@ -32,7 +32,8 @@ _SUMS_IN_REGISTERS = 8
 def decode_kernel(signature: LayerSignature, target: Target) -> Kernel:
     request = signature.request
     with Trace(target) as trace, _key_head(signature) as (first_head, row, count):
-        folds, length = count + length_of(row) > signature.depth, length_of(row)
+        length = length_of(row)
+        folds = count + length > signature.depth
         with when(folds):
             _fold(first_head, row, count)
         kept = select(folds, 0, count)

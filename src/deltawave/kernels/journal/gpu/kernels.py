@@ -53,10 +53,7 @@ def decode_kernel(signature: LayerSignature, spec: JournalSpec) -> Kernel:
             with when(~row.live), loop(row.first_token, row.stop_token) as token:
                 for channel, _, mask in Lanes(tiling, part=0).channels(request.value_dim):
                     replace(head, token=token)["out"][channel].store(as_value(row.filler, F32), mask=mask)
-    caps = (int(tiling.config.knobs.get(name, 0)) for name in ("max_registers", "waves_per_eu"))
-    return trace.finish(
-        f"{request.kind}_journal", threads=tiling.threads, max_registers=next(caps), min_waves=next(caps)
-    )
+    return trace.finish(f"{request.kind}_journal", threads=tiling.threads, **tiling.config.occupancy)
 
 
 @functools.cache

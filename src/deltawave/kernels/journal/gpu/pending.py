@@ -10,7 +10,7 @@ from deltawave.compiler.maths import fma
 from deltawave.compiler.tensor import Tensor
 from deltawave.compiler.values import Index, Mask, Value, as_value, constant
 from deltawave.kernels.arguments import Head
-from deltawave.kernels.gpu.lanes import Lanes, Run, gather
+from deltawave.kernels.gpu.lanes import Lanes, Run, load_runs
 from deltawave.kernels.gpu.state import HeldRows
 from deltawave.kernels.journal.records import Records
 from deltawave.kernels.journal.spec import JournalSpec
@@ -65,10 +65,10 @@ class Pending:
             state = HeldRows(self._lanes, self._head, self._row, runs)
             changes = [Cell(constant(0.0, F32, tiling.columns)) for _ in every_row]
             with loop(0, count) as record:
-                k = read(self.keys[record], columns)
-                for change, u in zip(changes, read(self.updates[record], runs), strict=True):
+                k = load_runs(self.keys[record], columns)
+                for change, u in zip(changes, load_runs(self.updates[record], runs), strict=True):
                     change.set(fma(u, k, change.get()))
-            decay = read(whole_decay, columns)
+            decay = load_runs(whole_decay, columns)
             state.store(every_row, [fma(state[i], decay, changes[i].get()) for i in every_row])
 
     def _fetch(self, name: str, size: int, count: Value) -> Tensor:
@@ -82,7 +82,3 @@ class Pending:
                     source.flattened.starting_at(start), run, mask=start < count * size
                 )
         return copy
-
-
-def read(vector: Tensor, runs: list[Run]) -> Value:
-    return gather(runs, lambda start, width, mask: vector.starting_at(start).load(width, mask=mask))

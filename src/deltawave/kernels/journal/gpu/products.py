@@ -7,15 +7,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
 from deltawave.compiler.control import loop, when
-from deltawave.compiler.ir import BF16, F32, I32, Hint
+from deltawave.compiler.ir import BF16, F32, I32
 from deltawave.compiler.maths import dot
 from deltawave.compiler.matrix import COLUMNS, SIDE, Place, multiply, split
 from deltawave.compiler.tensor import Tensor
 from deltawave.compiler.values import Index, Value, as_value, concat
 from deltawave.kernels.arguments import Head
-from deltawave.kernels.gpu.lanes import Lanes, Run
+from deltawave.kernels.gpu.lanes import Lanes, Run, load_runs
 from deltawave.kernels.gpu.state import HeldRows
-from deltawave.kernels.journal.gpu.pending import read
 from deltawave.kernels.journal.spec import JournalSpec
 from deltawave.kernels.rows import Row
 
@@ -70,7 +69,7 @@ class VectorProducts(Products):
         def finish() -> None:
             rows, vectors = [state[i] for i in range(tiling.held_rows)], range(count)
             by_vector = [
-                [dot(row, x) for row in rows] for x in (read(self._vectors[i], lanes.columns) for i in vectors)
+                [dot(row, x) for row in rows] for x in (load_runs(self._vectors[i], lanes.columns) for i in vectors)
             ]
             totals, first, holds = lanes.scatter_along_row(
                 concat(x for row in zip(*by_vector, strict=True) for x in row)
@@ -109,7 +108,7 @@ class MatrixProducts(Products):
         rows = [place.row + i for i in range(place.rows)]
         starts = [place.column * 2 + done for done in range(0, request.key_dim, 2 * SIDE)]
         state = self.head.args["state"][self.row.read, self.head.number].starting_at(first)
-        hint: Hint = "streaming" if self.spec.tiling.config.has("state_load_hint") else "default"
+        hint = self.spec.tiling.config.hint("state_load_hint")
         loaded = [
             [state[i].starting_at(start).load(2 * COLUMNS, mask=inside, hint=hint) for i in rows] for start in starts
         ]
