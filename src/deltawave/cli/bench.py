@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from deltawave.cli import bench_journal, bench_prefill, options
+from deltawave.cli.bench_common import device_of, measure_each, print_untimed_peers
 from deltawave.cli.options import GateKind, StateLayout, StateType
-from deltawave.cli.printing import measure_each, print_json, print_table
+from deltawave.cli.printing import print_json, print_table
 from deltawave.compiler.ir import DType
 from deltawave.kernels.journal.records import MAX_DEPTH
 from deltawave.tuning.plot import check_plottable, plot
@@ -110,8 +111,7 @@ def _layers(presets: list[str] | None, gate: GateKind | None, heads: str | None,
 
 
 def _print(document: dict[str, Any], results: Sequence[Result]) -> None:
-    threads = f", {document['threads']} threads" if "threads" in document else ""
-    print(f"Decode on {document['device']}{threads}: microseconds per call, on cold state. Every arm was checked.\n")
+    print(f"Decode on {device_of(document)}: microseconds per call, on cold state. Every arm was checked.\n")
     rows = [_cells(result) for result in results]
     headers = [header for header in rows[0] if any(row[header] != "-" for row in rows)]
     print_table(headers, ([row[header] for header in headers] for row in rows), left=2)
@@ -127,9 +127,7 @@ def _print(document: dict[str, Any], results: Sequence[Result]) -> None:
     medians = [f"{name} {statistics.median(filter(None, times)):.1f}" for name, times in host.items() if any(times)]
     if medians:
         print(f"Host time of an eager call: {', '.join(medians)}")
-    statuses = (f"{name}: {peer.status}" for result in results for name, peer in result.peers.items() if not peer.us)
-    for line in dict.fromkeys(statuses):
-        print(line)
+    print_untimed_peers(document)
 
 
 def _cells(result: Result) -> dict[str, str]:

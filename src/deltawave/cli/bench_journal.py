@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from deltawave.cli.printing import measure_each, print_json, print_table
+from deltawave.cli.bench_common import device_of, measure_each, print_untimed_peers, timed_peers
+from deltawave.cli.printing import print_json, print_table
 from deltawave.tuning.shapes import Shape, Steps
 
 if TYPE_CHECKING:
@@ -40,12 +41,11 @@ def run(
 
 
 def _print(document: dict[str, Any], all_steps: Sequence[Steps]) -> None:
-    threads, first = f", {document['threads']} threads" if "threads" in document else "", all_steps[0]
+    first = all_steps[0]
     drafts = f" of {first.tokens} tokens, {first.accepted} accepted" * (first.tokens > 1)
-    print(f"A journal of depth {first.depth} on {document['device']}{threads}: microseconds per step{drafts},")
+    print(f"A journal of depth {first.depth} on {device_of(document)}: microseconds per step{drafts},")
     print("on cold state, averaged over whole cycles. Every arm was checked.\n")
-    results = document["results"]
-    names = [name for name in results[0]["peers"] if any(result["peers"][name]["us"] for result in results)]
+    results, names = document["results"], timed_peers(document)
     rows = []
     for steps, result in zip(all_steps, results, strict=True):
         others = result["us_without_journal"], *(result["peers"][name]["us"] for name in names)
@@ -53,6 +53,4 @@ def _print(document: dict[str, Any], all_steps: Sequence[Steps]) -> None:
         rows.append([steps.shape.case, steps.shape.heads, str(steps.shape.batch), f"{result['us']:.2f}", *times])
     without = "with snapshots" if first.tokens > 1 else "no journal"
     print_table(["case", "heads", "batch", "time", without, *names], rows, left=2)
-    statuses = (f"{name}: {x['status']}" for result in results for name, x in result["peers"].items() if not x["us"])
-    for line in dict.fromkeys(statuses):
-        print(line)
+    print_untimed_peers(document)

@@ -6,7 +6,8 @@ import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from deltawave.cli.printing import measure_each, print_json, print_table
+from deltawave.cli.bench_common import device_of, measure_each, print_untimed_peers, timed_peers
+from deltawave.cli.printing import print_json, print_table
 from deltawave.tuning.shapes import Prompts, Shape
 
 if TYPE_CHECKING:
@@ -38,10 +39,8 @@ def run(
 
 
 def _print(document: dict[str, Any], all_prompts: Sequence[Prompts]) -> None:
-    threads = f", {document['threads']} threads" if "threads" in document else ""
-    print(f"Prefill on {document['device']}{threads}: microseconds per call. Every arm was checked.\n")
-    results = document["results"]
-    names = [name for name in results[0]["peers"] if any(result["peers"][name]["us"] for result in results)]
+    print(f"Prefill on {device_of(document)}: microseconds per call. Every arm was checked.\n")
+    results, names = document["results"], timed_peers(document)
     rows = [
         [x.shape.case, x.shape.heads, f"{x.rows} x {x.length}"]
         + [
@@ -54,6 +53,4 @@ def _print(document: dict[str, Any], all_prompts: Sequence[Prompts]) -> None:
     print()
     for summary in document["summary"]:
         print("{case}: {speedup:.2f}x {peer} (geometric mean), at worst {worst_speedup:.2f}x".format(**summary))
-    statuses = (f"{name}: {x['status']}" for result in results for name, x in result["peers"].items() if not x["us"])
-    for line in dict.fromkeys(statuses):
-        print(line)
+    print_untimed_peers(document)

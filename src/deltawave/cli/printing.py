@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import sys
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 from rich import box
 from rich.console import Console
@@ -15,9 +14,6 @@ from rich.table import Table
 
 from deltawave.dispatch.ids import CPU_ID, format_id
 from deltawave.kernels.config import Config
-
-_Case = TypeVar("_Case")
-_Result = TypeVar("_Result")
 
 
 def print_json(document: object) -> None:
@@ -50,16 +46,6 @@ def progress_bar() -> Progress:
     console = Console(stderr=True)
     # It is redrawn only between measurements: a thread that did so would disturb them.
     return Progress(*columns, console=console, auto_refresh=False, transient=True, disable=not console.is_terminal)
-
-
-def measure_each(cases: Sequence[_Case], measure: Callable[[_Case], _Result]) -> list[_Result]:
-    results = []
-    with contextlib.redirect_stdout(sys.stderr), progress_bar() as progress:  # Some peers print as they compile.
-        task = progress.add_task("", total=len(cases))
-        for done, case in enumerate(cases):
-            progress.update(task, description=str(case), completed=done, refresh=True)
-            results.append(measure(case))
-    return results
 
 
 def config_entry(config: Config | None, dropped: Sequence[str] = ()) -> dict[str, Any]:
