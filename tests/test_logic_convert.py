@@ -277,12 +277,12 @@ def test_a_name_cannot_steer_the_terminal(tmp_path, capsys):
         ("tree -o out --factor --defaults tree/a.yaml", "give one"),
         ("tree -o out --factor --to list", "for the dict format"),
         ("tree -o out --defaults tree/a.yaml", "tree/a.yaml: it has no DefaultSolution"),
-        ("tree -o out --defaults absent.yaml", "absent.yaml"),
+        ("tree -o out --defaults absent.yaml", "deltawave: absent.yaml: No such file"),
         ("tree -o tree/out", "is inside tree"),
         ("tree -o tree", "use --in-place"),
         ("tree/a.yaml -o tree/../tree/a.yaml", "use --in-place"),
         ("tree -o empty/notes.txt", "is a folder, but"),
-        ("tree/a.yaml -o empty/notes.txt/a.yaml", "not written"),
+        ("tree/a.yaml -o empty/notes.txt/a.yaml", "not written: Not a directory"),
         ("empty -o out", "no .yaml or .yml file in empty"),
         ("absent.yaml -o out", "absent.yaml: No such file"),
     ],
@@ -295,6 +295,15 @@ def test_a_wrong_command_is_one_line_and_writes_nothing(tmp_path, capsys, monkey
     status, out, [error] = run(capsys, "convert", *arguments.split())
     assert cause in error
     assert (status, out, contents(tmp_path)) == (1, "", before)
+
+
+@pytest.mark.parametrize("arguments", [("convert", "", "--in-place"), ("check", "", ""), ("check", ".", "")])
+def test_an_empty_path_is_not_the_current_folder(source, capsys, monkeypatch, arguments):
+    monkeypatch.chdir(source.parent)
+    before = contents(source.parent)
+    status, out, [error] = run(capsys, *arguments)
+    assert "the path is empty" in error
+    assert (status, out, contents(source.parent)) == (2, "", before)
 
 
 def test_converting_loads_neither_pytorch_nor_llvm(source):

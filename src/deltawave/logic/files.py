@@ -54,7 +54,8 @@ def replace_file(path: Path, content: bytes, expected: Stamp | None) -> bool:
     if old and old.st_size == len(content) and path.read_bytes() == content:
         return False
     target = real(path)
-    target.parent.mkdir(parents=True, exist_ok=True)
+    with contextlib.suppress(FileExistsError):  # If that is a file, `open` says so more clearly.
+        target.parent.mkdir(parents=True)
     temporary = target.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
         with temporary.open("x+b") as file:

@@ -10,7 +10,7 @@ from typing import Annotated, NamedTuple
 import typer
 
 from deltawave.cli import options
-from deltawave.cli.logic.common import UNREADABLE, Jobs, counted, error_entry, exit_if_unreadable, gather
+from deltawave.cli.logic.common import UNREADABLE, Jobs, counted, error_entry, exit_on_error, gather, path
 from deltawave.cli.printing import print_error, print_json, printable
 from deltawave.logic import Difference, LogicError
 from deltawave.logic.comparison import PINNED
@@ -26,14 +26,14 @@ class _Verdict(NamedTuple):
 
 
 def check(
-    a: Annotated[Path, typer.Argument(metavar="A", help="A logic file, or a tree of them.")],
-    b: Annotated[Path, typer.Argument(metavar="B", help="Another.")],
+    a: Annotated[Path, typer.Argument(metavar="A", parser=path, help="A logic file, or a tree of them.")],
+    b: Annotated[Path, typer.Argument(metavar="B", parser=path, help="Another.")],
     strict: Annotated[bool, typer.Option("--strict", help=_STRICT)] = False,
     jobs: Jobs = None,
     as_json: options.Json = False,
 ) -> None:
     """Tell whether A and B mean the same. The status is 0 if they do, 1 if they differ, and 2 if one is unreadable."""
-    with exit_if_unreadable():
+    with exit_on_error(UNREADABLE):
         pairs, only_in_a, only_in_b = check_pairs(a, b)
         results = gather("Checking", check_each(pairs, jobs), len(pairs))
     verdicts: list[_Verdict] = []

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Generator, Iterator
+from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 import typer
@@ -20,6 +21,13 @@ Jobs = Annotated[
 ]
 
 
+def path(text: str) -> Path:
+    """`Path` takes an empty one, such as an unset shell variable, for the current folder."""
+    if not text:
+        raise typer.BadParameter("the path is empty")
+    return Path(text)
+
+
 def gather(title: str, results: Generator[tuple[Pair, _Result]], total: int) -> list[tuple[Pair, _Result]]:
     """In the order of their names."""
     gathered = []
@@ -33,16 +41,16 @@ def gather(title: str, results: Generator[tuple[Pair, _Result]], total: int) -> 
 
 
 @contextlib.contextmanager
-def exit_if_unreadable() -> Iterator[None]:
-    """For the commands whose status 1 is an answer."""
+def exit_on_error(status: int) -> Iterator[None]:
+    """A file that cannot be opened is told as a broken one is: `PATH: cause`."""
     try:
         yield
     except OSError as error:
         print_error(f"{error.filename}: {error.strerror}" if error.filename else str(error))
-        raise typer.Exit(UNREADABLE) from None
+        raise typer.Exit(status) from None
     except (ValueError, MemoryError) as error:
         print_error(str(error) or "out of memory")
-        raise typer.Exit(UNREADABLE) from None
+        raise typer.Exit(status) from None
 
 
 def error_entry(error: LogicError) -> dict[str, Any]:

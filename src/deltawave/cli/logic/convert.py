@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from deltawave.cli import options
-from deltawave.cli.logic.common import Jobs, counted, error_entry, gather
+from deltawave.cli.logic.common import Jobs, counted, error_entry, exit_on_error, gather, path
 from deltawave.cli.printing import print_error, print_json, printable
 from deltawave.logic import Converted, LogicError
 from deltawave.logic.conversion import Recipe
@@ -25,11 +25,11 @@ _FACTOR = (
 
 
 def convert(
-    source: Annotated[Path, typer.Argument(metavar="SRC", help="A logic file, or a tree of them.")],
+    source: Annotated[Path, typer.Argument(metavar="SRC", parser=path, help="A logic file, or a tree of them.")],
     output: Annotated[str | None, typer.Option("--output", "-o", metavar="DST", help="Where to write.")] = None,
     in_place: Annotated[bool, typer.Option("--in-place", help="Replace the sources.")] = False,
     to: Annotated[Format, typer.Option(help="The format to write.")] = Format.DICT,
-    defaults: Annotated[Path | None, typer.Option(metavar="FILE", help=_DEFAULTS)] = None,
+    defaults: Annotated[Path | None, typer.Option(metavar="FILE", parser=path, help=_DEFAULTS)] = None,
     factor: Annotated[bool, typer.Option("--factor", help=_FACTOR)] = False,
     jobs: Jobs = None,
     as_json: options.Json = False,
@@ -40,8 +40,9 @@ def convert(
     destination = Path(output) if output else None
     if output and output.endswith(("/", os.sep)) and not source.is_dir():
         destination = Path(output, source.name)
-    recipe = Recipe.of(to, defaults, factor)
-    pairs = conversion_pairs(source, destination)
+    with exit_on_error(1):
+        recipe = Recipe.of(to, defaults, factor)
+        pairs = conversion_pairs(source, destination)
     results = gather("Converting", convert_each(recipe, pairs, jobs), len(pairs))
 
     done = [(pair, result) for pair, result in results if isinstance(result, Converted)]

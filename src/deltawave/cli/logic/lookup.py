@@ -9,13 +9,13 @@ import typer
 
 from deltawave import logic
 from deltawave.cli import options
-from deltawave.cli.logic.common import exit_if_unreadable
+from deltawave.cli.logic.common import UNREADABLE, exit_on_error, path
 from deltawave.cli.printing import print_json, printable
 from deltawave.logic.values import is_integer, show
 
 
 def lookup(
-    file: Annotated[Path, typer.Argument(metavar="FILE", help="A logic file.")],
+    file: Annotated[Path, typer.Argument(metavar="FILE", parser=path, help="A logic file.")],
     m: Annotated[int, typer.Argument(metavar="M")],
     n: Annotated[int, typer.Argument(metavar="N")],
     batch: Annotated[int, typer.Argument(metavar="BATCH")],
@@ -23,7 +23,7 @@ def lookup(
     as_json: options.Json = False,
 ) -> None:
     """Show the solution that a file's table gives for a size, and why. The status is 1 if it gives none."""
-    with exit_if_unreadable():
+    with exit_on_error(UNREADABLE):
         library = logic.read(file)
         selection = logic.lookup(library, m, n, batch, k)
     row = selection.row
