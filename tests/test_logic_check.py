@@ -1,5 +1,8 @@
 """`deltawave logic check`: every kind of change is planted, and must be named."""
 
+import errno
+from pathlib import Path
+
 import pytest
 from logic_files import ROWS, SAMPLES, dict_document, list_document, needs_samples, run, save, solution
 
@@ -161,6 +164,23 @@ def test_trees(tmp_path, capsys):
     counts = {file["name"]: len(file["differences"]) for file in report["files"]}
     assert counts == {"changed.yaml": 1, "x/same.yaml": 0}
     assert [error["path"] for error in report["errors"]] == [str(b / "broken.yaml")]
+
+
+@pytest.mark.parametrize("sides", ["ab", "ba"])
+def test_a_folder_that_cannot_be_listed_is_unreadable_and_not_missing(tmp_path, capsys, monkeypatch, sides):
+    def iterdir(path, original=Path.iterdir):  # Root can list any folder, whatever its mode.
+        if path == Path("a/locked"):
+            raise OSError(errno.EACCES, "Permission denied", str(path))
+        return original(path)
+
+    for name in ("a/locked/x.yaml", "b/locked/x.yaml", "a/open.yaml", "b/open.yaml"):
+        save(tmp_path / name, list_document())
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(Path, "iterdir", iterdir)
+    told = ["deltawave: a/locked: Permission denied"]
+    assert run(capsys, "check", *sides) == (2, "1 file equivalent, 1 file unreadable\n", told)
+    status, out, errors = run(capsys, "convert", "a", "--in-place")
+    assert (status, "open.yaml" in out, errors) == (1, True, told)
 
 
 def test_what_cannot_be_compared_has_status_2(tmp_path, capsys):

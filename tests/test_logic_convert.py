@@ -228,6 +228,14 @@ def test_a_tree_goes_on_past_broken_files(tmp_path, capsys):
     assert (tree / good[0]).stat().st_ino == stamp.st_ino
 
 
+def test_a_link_to_a_folder_above_the_tree_is_not_followed(source, capsys):
+    tree = save(source.parent / "tree/a.yaml", LIST).parent
+    (tree / "up").symlink_to("..")
+    report = run(capsys, "convert", tree, "--in-place", "--json").json
+    assert [file["source"] for file in report["files"]] == [str(tree / "a.yaml")]
+    assert source.read_text() == LIST
+
+
 def test_a_worker_that_dies_costs_only_its_own_file():
     results = dict(run_each(eval, ["1", "__import__('os')._exit(9)", "int('x')", "4", "5"], 2))
     died, failed = results.pop("__import__('os')._exit(9)"), results.pop("int('x')")

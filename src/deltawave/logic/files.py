@@ -7,7 +7,7 @@ import errno
 import os
 import stat
 import uuid
-from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 
 Stamp = tuple[int, int, int]  # It changes when a file is saved.
@@ -20,25 +20,36 @@ def real(path: Path) -> Path:
     return Path(os.path.realpath(path))
 
 
-def find_files(root: Path) -> list[Path]:
-    """Relative to `root`, and without hidden ones. A folder that cannot be listed is among them, to fail by name."""
-    return [path.relative_to(root) for path in _walk(root, frozenset())]
+@dataclass
+class Listing:
+    """Both hold paths relative to the tree's root."""
+
+    files: list[Path] = field(default_factory=list)
+    failures: dict[Path, OSError] = field(default_factory=dict)  # What could not be looked into.
+
+    def hides(self, name: Path) -> bool:
+        """Whether a failure leaves it unknown if the tree has this file."""
+        return not self.failures.keys().isdisjoint((name, *name.parents))
 
 
-def _walk(folder: Path, ancestors: frozenset[Path]) -> Iterator[Path]:
-    if real(folder) in ancestors:  # A link back up the tree.
-        return
-    try:
-        entries = sorted(entry for entry in folder.iterdir() if not entry.name.startswith("."))
-        folders = {entry for entry in entries if entry.is_dir()}
-    except PermissionError:
-        yield folder
-        return
-    for entry in entries:
-        if entry in folders:
-            yield from _walk(entry, ancestors | {real(folder)})
-        elif entry.suffix.lower() in _SUFFIXES and not entry.is_fifo():  # A pipe would wait for ever.
-            yield entry
+def list_tree(root: Path) -> Listing:
+    """Without hidden files. Links are followed, unless they lead back up the tree."""
+    listing = Listing()
+
+    def visit(path: Path, ancestors: frozenset[Path]) -> None:
+        try:
+            if not path.is_dir():
+                if path.suffix.lower() in _SUFFIXES and not path.is_fifo():  # A pipe would wait for ever.
+                    listing.files.append(path.relative_to(root))
+            elif (folder := real(path)) not in ancestors:
+                for entry in sorted(path.iterdir()):
+                    if not entry.name.startswith("."):
+                        visit(entry, ancestors | {folder})
+        except OSError as error:
+            listing.failures[path.relative_to(root)] = error
+
+    visit(root, frozenset(real(root).parents))
+    return listing
 
 
 def stamp(path: Path) -> Stamp:

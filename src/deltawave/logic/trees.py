@@ -11,7 +11,7 @@ from typing import NamedTuple
 from deltawave.logic.comparison import Difference, compare
 from deltawave.logic.conversion import Converted, Draft, Recipe, draft
 from deltawave.logic.errors import LogicError
-from deltawave.logic.files import find_files, real
+from deltawave.logic.files import Listing, list_tree, real
 from deltawave.logic.source import Source
 from deltawave.logic.workers import Failure, run_each
 
@@ -22,36 +22,41 @@ class Pair(NamedTuple):
     b: Path
 
 
-def conversion_pairs(source: Path, destination: Path | None) -> list[Pair]:
+class Work(NamedTuple):
+    pairs: list[Pair]
+    unlisted: list[LogicError]  # The parts of a tree that could not be looked into.
+
+
+def conversion_pairs(source: Path, destination: Path | None) -> Work:
     """Each file and where it goes. With no destination, that is where it is."""
     if not source.is_dir():
         target = destination / source.name if destination and destination.is_dir() else destination
-        pairs = [Pair(str(source), source, target or source)]
+        work = Work([Pair(str(source), source, target or source)], [])
     else:
         if destination and destination.exists() and not destination.is_dir():
             raise ValueError(f"{source} is a folder, but {destination} is not")
         if destination and real(source) in real(destination).parents:
             raise ValueError(f"{destination} is inside {source}, where results would be taken for sources")
-        pairs = _pairs(find_files(source), source, destination or source)
+        listing = list_tree(source)
+        _refuse_empty(source, listing)
+        work = Work(_pairs(listing.files, source, destination or source), _unlisted(source, listing))
     if destination:
-        _refuse_collisions(pairs)
-    return pairs
+        _refuse_collisions(work.pairs)
+    return work
 
 
-def check_pairs(a: Path, b: Path) -> tuple[list[Pair], list[str], list[str]]:
+def check_pairs(a: Path, b: Path) -> tuple[Work, list[str], list[str]]:
     """The files that both sides have, and the names of those only in `a` and only in `b`."""
     for path in (a, b):
         path.stat()
     if a.is_dir() != b.is_dir():
         raise ValueError(f"of {a} and {b} only one is a folder; give two files or two folders")
     if not a.is_dir():
-        return [Pair(str(b), a, b)], [], []
-    in_a, in_b = set(find_files(a)), set(find_files(b))
-    pairs = _pairs(sorted(in_a | in_b), a, b)
-    # A folder that cannot be listed is not missing: it is paired, so that it fails as unreadable.
-    lone = {name for name in in_a ^ in_b if not (a / name).is_dir() or not (b / name).is_dir()}
-    shared = [pair for pair in pairs if Path(pair.name) not in lone]
-    return shared, sorted(map(str, lone & in_a)), sorted(map(str, lone & in_b))
+        return Work([Pair(str(b), a, b)], []), [], []
+    in_a, in_b = list_tree(a), list_tree(b)
+    _refuse_empty(a, in_a, in_b)
+    shared = _pairs(sorted(set(in_a.files) & set(in_b.files)), a, b)
+    return Work(shared, _unlisted(a, in_a) + _unlisted(b, in_b)), _only_in(in_a, in_b), _only_in(in_b, in_a)
 
 
 def convert_each(recipe: Recipe, pairs: list[Pair], jobs: int | None) -> Generator[tuple[Pair, Converted | LogicError]]:
@@ -78,9 +83,20 @@ def _as_logic_error(failure: Failure, path: Path) -> LogicError:
 
 
 def _pairs(names: Iterable[Path], a: Path, b: Path) -> list[Pair]:
-    if not (pairs := [Pair(str(name), a / name, b / name) for name in names]):
-        raise ValueError(f"there is no .yaml or .yml file in {a}")
-    return pairs
+    return [Pair(str(name), a / name, b / name) for name in names]
+
+
+def _unlisted(root: Path, listing: Listing) -> list[LogicError]:
+    return [_as_logic_error(error, root / name) for name, error in listing.failures.items()]
+
+
+def _only_in(one: Listing, other: Listing) -> list[str]:
+    return sorted(str(name) for name in set(one.files) - set(other.files) if not other.hides(name))
+
+
+def _refuse_empty(root: Path, *listings: Listing) -> None:
+    if not any(listing.files or listing.failures for listing in listings):
+        raise ValueError(f"there is no .yaml or .yml file in {root}")
 
 
 def _refuse_collisions(pairs: list[Pair]) -> None:

@@ -12,7 +12,7 @@ import typer
 from deltawave.cli import options
 from deltawave.cli.logic.common import UNREADABLE, Jobs, counted, error_entry, exit_on_error, gather, path
 from deltawave.cli.printing import print_error, print_json, printable
-from deltawave.logic import Difference, LogicError
+from deltawave.logic import Difference
 from deltawave.logic.comparison import PINNED
 from deltawave.logic.trees import check_each, check_pairs
 
@@ -34,10 +34,10 @@ def check(
 ) -> None:
     """Tell whether A and B mean the same. The status is 0 if they do, 1 if they differ, and 2 if one is unreadable."""
     with exit_on_error(UNREADABLE):
-        pairs, only_in_a, only_in_b = check_pairs(a, b)
+        (pairs, unlisted), only_in_a, only_in_b = check_pairs(a, b)
         results = gather("Checking", check_each(pairs, jobs), len(pairs))
     verdicts: list[_Verdict] = []
-    errors: list[LogicError] = []
+    errors = list(unlisted)
     for pair, result in results:
         if isinstance(result, tuple):
             errors += result
@@ -65,7 +65,7 @@ def check(
             "equivalent": len(verdicts) - different,
             "different": different,
             "on one side only": len(only_in_a) + len(only_in_b),
-            "unreadable": len(pairs) - len(verdicts),
+            "unreadable": len(pairs) - len(verdicts) + len(unlisted),
         }
         print(", ".join(f"{counted(count, 'file')} {what}" for what, count in counts.items() if count))
     for error in errors:

@@ -42,11 +42,11 @@ def convert(
         destination = Path(output, source.name)
     with exit_on_error(1):
         recipe = Recipe.of(to, defaults, factor)
-        pairs = conversion_pairs(source, destination)
+        pairs, unlisted = conversion_pairs(source, destination)
     results = gather("Converting", convert_each(recipe, pairs, jobs), len(pairs))
 
     done = [(pair, result) for pair, result in results if isinstance(result, Converted)]
-    errors = [result for _, result in results if isinstance(result, LogicError)]
+    errors = unlisted + [result for _, result in results if isinstance(result, LogicError)]
     before, after = sum(each.lines_before for _, each in done), sum(each.lines_after for _, each in done)
     if as_json:
         files = [_entry(*each) for each in done]
