@@ -57,7 +57,9 @@ class Journalled:
         steps = {name: pool.new_zeros(len(slots) * most, *pool.shape[1:]) for name, pool in self.exact.items()}
         places = torch.arange(len(slots) * most, device=got.device).view(len(slots), most)
         snapshots = dw.Snapshots(places, places % most, steps["state"], steps.get("taps"))
-        want = dw.reference.decode(**with_pools(call, self.exact), snapshots=snapshots)
+        # Without a null slot, which would also skip the snapshot of that number.
+        idle = {"read_indices": indices(self.backend, [x if x in live else -1 for x in slots]), "null_slot": None}
+        want = dw.reference.decode(**with_pools(call, self.exact) | idle, snapshots=snapshots)
         for got_row, want_row in zip(*(_heads_by_row(call, x) for x in (got, want)), strict=True):
             assert head_error(got_row, want_row) <= limit(got.dtype), "wrong output"
         for slot, length in live.items():
