@@ -286,6 +286,7 @@ def test_a_name_cannot_steer_the_terminal(tmp_path, capsys):
         ("tree -o out --factor --to list", "for the dict format"),
         ("tree -o out --defaults tree/a.yaml", "tree/a.yaml: it has no DefaultSolution"),
         ("tree -o out --defaults absent.yaml", "deltawave: absent.yaml: No such file"),
+        ("tree -o out --to json", "the format is 'json'; it needs to be dict or list"),
         ("tree -o tree/out", "is inside tree"),
         ("tree -o tree", "use --in-place"),
         ("tree/a.yaml -o tree/../tree/a.yaml", "use --in-place"),
@@ -314,8 +315,11 @@ def test_an_empty_path_is_not_the_current_folder(source, capsys, monkeypatch, ar
     assert (status, out, contents(source.parent)) == (2, "", before)
 
 
-def test_converting_loads_neither_pytorch_nor_llvm(source):
-    script = "import sys, deltawave.cli; deltawave.cli.main(sys.argv[1:]); print(*sys.modules)"
+def test_converting_loads_neither_pytorch_nor_llvm_and_other_commands_no_yaml(source):
+    script = (
+        "import sys, deltawave.cli; assert not {'yaml', 'deltawave.logic'} & set(sys.modules); "
+        "deltawave.cli.main(sys.argv[1:]); print(*sys.modules)"
+    )
     command = [sys.executable, "-c", script, "logic", "convert", source, "--in-place"]
     words = subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()
     assert {"total,", "torch", "llvmlite"} & set(words) == {"total,"}

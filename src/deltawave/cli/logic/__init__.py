@@ -1,4 +1,4 @@
-"""`deltawave logic`."""
+"""`deltawave logic`. Its commands import `deltawave.logic` as they run, so that the others start without it."""
 
 import typer
 

@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, NamedTuple
+from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 import typer
 
 from deltawave.cli import options
 from deltawave.cli.logic.common import UNREADABLE, Jobs, counted, error_entry, exit_on_error, gather, path
 from deltawave.cli.printing import print_error, print_json, printable
-from deltawave.logic import Difference
-from deltawave.logic.comparison import PINNED
-from deltawave.logic.trees import check_each, check_pairs
+
+if TYPE_CHECKING:
+    from deltawave.logic import Difference
 
 _STRICT = "Count notes as differences, such as a key that only one side's defaults pin."
 
@@ -33,6 +33,8 @@ def check(
     as_json: options.Json = False,
 ) -> None:
     """Tell whether A and B mean the same. The status is 0 if they do, 1 if they differ, and 2 if one is unreadable."""
+    from deltawave.logic.trees import check_each, check_pairs
+
     with exit_on_error(UNREADABLE):
         (pairs, unlisted), only_in_a, only_in_b = check_pairs(a, b)
         results = gather("Checking", check_each(pairs, jobs), len(pairs))
@@ -74,6 +76,8 @@ def check(
 
 
 def _lines(verdict: _Verdict) -> Iterator[str]:
+    from deltawave.logic.comparison import PINNED
+
     if verdict.differences or verdict.notes:
         yield verdict.name
     yield from (f"  {difference}" for difference in verdict.differences)

@@ -5,13 +5,15 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Generator, Iterator
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 
 from deltawave.cli.printing import print_error, progress_bar
-from deltawave.logic import LogicError
-from deltawave.logic.trees import Pair
+
+if TYPE_CHECKING:
+    from deltawave.logic import LogicError
+    from deltawave.logic.trees import Pair
 
 UNREADABLE = 2
 _Result = TypeVar("_Result")

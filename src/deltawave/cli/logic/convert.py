@@ -5,17 +5,17 @@ from __future__ import annotations
 import os
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from deltawave.cli import options
 from deltawave.cli.logic.common import Jobs, counted, error_entry, exit_on_error, gather, path
 from deltawave.cli.printing import print_error, print_json, printable
-from deltawave.logic import Converted, LogicError
-from deltawave.logic.conversion import Recipe
-from deltawave.logic.formats import Format
-from deltawave.logic.trees import Pair, conversion_pairs, convert_each
+
+if TYPE_CHECKING:
+    from deltawave.logic import Converted
+    from deltawave.logic.trees import Pair
 
 _DEFAULTS = "Take DefaultSolution from this dict file, and strip the solutions against it as upstream does."
 _FACTOR = (
@@ -28,13 +28,17 @@ def convert(
     source: Annotated[Path, typer.Argument(metavar="SRC", parser=path, help="A logic file, or a tree of them.")],
     output: Annotated[str | None, typer.Option("--output", "-o", metavar="DST", help="Where to write.")] = None,
     in_place: Annotated[bool, typer.Option("--in-place", help="Replace the sources.")] = False,
-    to: Annotated[Format, typer.Option(help="The format to write.")] = Format.DICT,
+    to: Annotated[str, typer.Option(metavar="dict|list", help="The format to write.")] = "dict",
     defaults: Annotated[Path | None, typer.Option(metavar="FILE", parser=path, help=_DEFAULTS)] = None,
     factor: Annotated[bool, typer.Option("--factor", help=_FACTOR)] = False,
     jobs: Jobs = None,
     as_json: options.Json = False,
 ) -> None:
     """Convert between the list and dict formats. Each result is read back and checked before it is written."""
+    from deltawave.logic import Converted, LogicError
+    from deltawave.logic.conversion import Recipe
+    from deltawave.logic.trees import conversion_pairs, convert_each
+
     if bool(output) == in_place:
         raise ValueError("give either -o DST or --in-place")
     destination = Path(output) if output else None

@@ -7,11 +7,9 @@ from typing import Annotated
 
 import typer
 
-from deltawave import logic
 from deltawave.cli import options
 from deltawave.cli.logic.common import UNREADABLE, exit_on_error, path
 from deltawave.cli.printing import print_json, printable
-from deltawave.logic.values import is_integer, show
 
 
 def lookup(
@@ -23,6 +21,9 @@ def lookup(
     as_json: options.Json = False,
 ) -> None:
     """Show the solution that a file's table gives for a size, and why. The status is 1 if it gives none."""
+    from deltawave import logic
+    from deltawave.logic.values import is_integer, show
+
     with exit_on_error(UNREADABLE):
         library = logic.read(file)
         selection = logic.lookup(library, m, n, batch, k)
