@@ -1,6 +1,8 @@
+import gc
 import os
 
 import pytest
+import sampling
 import torch
 from backends import BACKENDS, opened
 from hypothesis import HealthCheck, settings
@@ -13,6 +15,18 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--refresh-hashes", action="store_true", help="Store the hashes of the shipped kernels' IR.")
+    parser.addoption("--sample", action="store_true", help="Run only a covering sample of each costly grid of cases.")
+
+
+@pytest.hookimpl(trylast=True)  # After -k, so that the sample covers what was selected.
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--sample"):
+        config.hook.pytest_deselected(items=(others := sampling.left_out(items)))
+        items[:] = [item for item in items if item not in others]
+
+
+def pytest_collection_finish():
+    gc.set_threshold(50_000)  # Tracing and lowering make many objects and little garbage.
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -21,7 +35,9 @@ def _own_environment(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         for name in [name for name in os.environ if name.startswith("DELTAWAVE_")]:
             patch.delenv(name)
-        patch.setenv("DELTAWAVE_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        own = tmp_path_factory.getbasetemp()
+        shared_by_workers = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+        patch.setenv("DELTAWAVE_CACHE_DIR", str(shared_by_workers / "cache"))
         torch.set_num_threads(1)  # Spinning threads would starve the other test processes.
         yield
 

@@ -1,6 +1,7 @@
 """GPUs for the sweep's child processes: the simulator computes, and a formula with a known best gives the times."""
 
 import math
+import multiprocessing
 import os
 
 from backends import HOPPER
@@ -8,6 +9,7 @@ from backends import HOPPER
 from deltawave import reference
 from deltawave.compiler.ir import walk
 from deltawave.runtime.simulator import SimulatorRuntime
+from deltawave.tuning import timing
 
 CRASHING_REGISTERS, WRONG_REGISTERS, BEST_REGISTERS = 64, 80, 96
 
@@ -18,6 +20,8 @@ class ModelledGpu(SimulatorRuntime):
     def __init__(self, device=None):
         super().__init__(HOPPER)
         self.recording = None
+        if multiprocessing.parent_process():  # A formula has no cache to flush.
+            timing._flush_cache = lambda device: None
 
     def _bind(self, kernel, function, grid, scalars, sizes):
         if kernel.max_registers == CRASHING_REGISTERS:

@@ -101,6 +101,7 @@ def test_the_other_targets_say_that_they_are_unmeasured():
 
 @each(MODES)
 @pytest.mark.parametrize("target", known_targets(), ids=lambda target: target.name)
+@pytest.mark.grid
 def test_auto_links_assembles_and_does_not_spill(target, kind, mode, state):
     for kernel in kernels_of(request_of(kind, mode, state), target):
         about = code_object.metadata(compile_kernel(kernel))
@@ -112,6 +113,7 @@ def test_auto_links_assembles_and_does_not_spill(target, kind, mode, state):
 
 @each(states=(BF16, F32))
 @pytest.mark.parametrize("dims", [(256, 128), (128, 256), (256, 256), (96, 192), (64, 64)], ids=str)
+@pytest.mark.grid
 def test_other_head_sizes_do_not_spill_on_gfx950(dims, kind, mode, state):
     assert resources_of(kernels_of(request_of(kind, mode, state, dims))[0])["scratch_bytes"] == 0
 

@@ -25,6 +25,7 @@ from deltawave.runtime.devices import running_on
 
 @pytest.mark.parametrize("fused", [{}, {"conv": 4, "norm": "silu"}], ids=["plain", "fused"])
 @pytest.mark.parametrize("first_rows", [1, 70])
+@pytest.mark.grid
 def test_batch_length_and_pool_size_never_cause_a_compilation(backend, monkeypatch, first_rows, fused):
     runtime, layer = fresh(backend), {"heads": (1, 3), "dims": (128, 128), "inputs": BF16, **fused}
     with running_on(runtime):

@@ -45,6 +45,7 @@ def test_every_legal_tile(gpu_backend, fused):
 
 @pytest.mark.parametrize(("name", "value"), SETTINGS)
 @pytest.mark.parametrize("kind", ["gdn", "kda"])
+@pytest.mark.grid
 def test_each_knob_alone(gpu_backend, kind, name, value):
     call = make_call(gpu_backend, kind, heads=(1, 2), dims=(128, 128), **FUSED) | {"write_indices": None}
     check(call | {"config": format_id(with_and_without(name, value)[0])})
@@ -63,6 +64,7 @@ def test_each_knob_changes_the_code(simulator, name, value):
 
 
 @pytest.mark.parametrize("seed", range(40))
+@pytest.mark.grid
 def test_a_sample_of_stacks(gpu_backend, seed):
     pick = random.Random(seed).choice
     dims = pick([(128, 128), (128, 128), (64, 64), (96, 192), (80, 80), (256, 128)])

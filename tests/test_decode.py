@@ -125,6 +125,7 @@ def test_a_token_axis(backend, kind, tokens, layout):
 
 @pytest.mark.parametrize("fused", [{}, {"conv": 4, "norm": "silu"}], ids=["plain", "fused"])
 @pytest.mark.parametrize(("kind", "state"), [("gdn", BF16), ("gdn", F32), ("kda", BF16), ("kda", F32)])
+@pytest.mark.grid
 def test_a_row_has_the_same_bits_alone_and_in_any_batch(backend, kind, state, fused):
     call = make_call(backend, kind, heads=(1, 2), dims=(128, 128), rows=50, state=state, **fused)
     out, pool, *_ = run_on_a_copy(call)

@@ -73,6 +73,7 @@ def test_other_nvidia_targets_borrow_the_table_and_say_so():
 @pytest.mark.parametrize("dims", [(64, 64), (128, 128), (96, 192), (192, 192), (256, 256)])
 @pytest.mark.parametrize("fused", [{}, {"conv": 4, "norm": "silu"}], ids=["plain", "fused"])
 @pytest.mark.parametrize(("kind", "state"), list(itertools.product(["gdn", "kda"], [BF16, F32])))
+@pytest.mark.grid
 def test_auto_does_not_spill(simulator, tmp_path, kind, state, fused, dims):
     call = make_call(simulator, kind, (1, 2), dims, rows=1, inputs=BF16, state=state, **fused)
     if fused:

@@ -36,6 +36,7 @@ def test_shared_taps_shift_in_place_exactly_once(backend, heads):
 
 @pytest.mark.parametrize("dims", [(8, 8), (80, 80), (96, 192), (256, 256), (256, 512)])
 @pytest.mark.parametrize("kind", ["gdn", "kda"])
+@pytest.mark.grid
 def test_head_sizes(backend, kind, dims):
     check(make_call(backend, kind, heads=(1, 2), dims=dims, rows=1, conv=4, norm="silu") | {"write_indices": None})
 
@@ -73,6 +74,7 @@ def test_the_references_conv_and_norm_are_pytorchs(cpu):
 
 @pytest.mark.parametrize("layout", TAP_LAYOUTS)
 @pytest.mark.parametrize("dims", [(32, 64), (8, 24), (256, 512)])
+@pytest.mark.grid
 def test_the_conv_on_its_own_equals_the_fused_one(backend, dims, layout):
     fused = make_call(backend, dims=dims, rows=3, conv=4) | {"read_indices": indices(backend, [4, -1, 2])}
     fused = with_taps(fused, TAP_LAYOUTS[layout](fused["conv"].state)) | {"write_indices": None}

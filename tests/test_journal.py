@@ -29,6 +29,7 @@ def test_a_journal_gives_what_plain_steps_would(backend, name):
 
 @pytest.mark.parametrize("kind", ["gdn", "kda"])
 @pytest.mark.parametrize("state", [F32, BF16])
+@pytest.mark.grid
 def test_the_measured_size_at_the_default_depth(hardware, kind, state):
     layer = {"kind": kind, "dims": (128, 128), "heads": (16, 32), "inputs": BF16, "state": state}
     model = Journalled(hardware, depth=16, slots=7, conv=4, norm="silu", **layer)

@@ -24,6 +24,7 @@ STATE_LAYOUTS = {
 
 @pytest.mark.parametrize("layout", STATE_LAYOUTS)
 @pytest.mark.parametrize(("kind", "state"), [("gdn", BF16), ("kda", F32)])
+@pytest.mark.grid
 def test_state_layouts(backend, kind, state, layout):
     call = make_call(backend, kind, state=state)
     check(call | {"state": STATE_LAYOUTS[layout](call["state"])})

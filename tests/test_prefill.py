@@ -38,12 +38,14 @@ KINDS = ["gdn", "kda"]
 
 @pytest.mark.parametrize("gate", ["ready", "softplus", "bounded"])
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.grid
 def test_every_gate_on_rows_of_every_length(backend, kind, gate):
     check_prefill(make_prompts(backend, [1, 1, 2, 18, 35, 102], 104, kind, gate=gate))
 
 
 @pytest.mark.parametrize("inputs", [BF16, F16, F32], ids=str)
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.grid
 def test_conv_and_norm_in_every_type(backend, kind, inputs):
     call = make_prompts(backend, [1, 1, 3, 40, 41], 45, kind, inputs=inputs, state=inputs, weights=inputs, **FUSED)
     check_prefill(call | {"has_initial_state": indices(backend, [0, 1, 0, 1], torch.bool)})
@@ -57,6 +59,7 @@ def test_conv_and_norm_in_every_type(backend, kind, inputs):
         ("kda", {"conv": 3, "state": F16}),
     ],
 )
+@pytest.mark.grid
 def test_rows_of_one_length(backend, kind, layer):
     for tokens in ((), (0,), (1,), (21,)):
         check_prefill(make_call(backend, kind, tokens=tokens, **{"inputs": BF16} | layer))
@@ -73,6 +76,7 @@ def test_rows_of_one_length(backend, kind, layer):
         ("gdn", (1, 1), (512, 16)),
     ],
 )
+@pytest.mark.grid
 def test_head_counts_and_sizes(backend, kind, heads, dims):
     check_prefill(make_call(backend, kind, heads, dims, rows=1, tokens=(19,), inputs=BF16, norm="silu"))
 
@@ -120,6 +124,7 @@ def test_a_slot_past_the_pool_makes_its_row_nan_and_touches_nothing(gpu_backend)
 
 @pytest.mark.parametrize("edges", [[0, 30, 10, 40], [0, 10, 20, 2**31 - 1], [-50, 10, 20, 30], [45, 44, 99, 3]])
 @pytest.mark.parametrize("config", [None, "np2_rt1_bpv1+pieces"])
+@pytest.mark.grid
 def test_bad_cu_seqlens_stay_inside_the_tensors(gpu_backend, monkeypatch, edges, config):
     monkeypatch.setattr("deltawave.compiler.simulator.machine.check_races", lambda *_, **__: None)  # Rows may overlap.
     call = make_prompts(gpu_backend, edges, 40, **FUSED) | {"config": config}
@@ -146,6 +151,7 @@ def tokens_of(call, start, stop):
 @pytest.mark.parametrize("kind", KINDS)
 @settings(max_examples=4)
 @given(cuts=st.lists(st.integers(0, 40), min_size=1, max_size=2))
+@pytest.mark.grid
 def test_a_prompt_split_anywhere_and_then_decoded_agrees_with_one_pass(backend, kind, cuts):
     def in_parts(**call):
         edges = [0, *sorted(cuts), 40]

@@ -65,6 +65,7 @@ def test_wgmma(gpu_backend, kind, config, layer):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.grid
 def test_rows_cut_into_pieces(gpu_backend, kind):
     call = make_prompts(gpu_backend, [3, 3, 195, 200, 330], 333, kind, heads=(1, 2), dims=(40, 24), gate="ready")
     call |= {"a": call["a"] * 0.01, "b": call["b"] * 0.2, "write_indices": None, "config": "np2_rt1_bpv1+pieces"}
@@ -147,6 +148,7 @@ def test_the_estimate_of_shared_memory_is_close_and_safe(kind, conv, dims):
 @pytest.mark.skipif(shutil.which("ptxas") is None, reason="no ptxas on the PATH")
 @pytest.mark.parametrize(("arch", "size"), [("sm_90", "few"), ("sm_90", "many"), ("sm_80", "many")])
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.grid
 def test_auto_assembles_without_spills_or_serialised_products(tmp_path, kind, arch, size):
     for kernel in kernels_of(kind, GPU_TARGETS[arch], size)[1][:1]:
         (tmp_path / "kernel.ptx").write_bytes(compile_kernel(kernel))

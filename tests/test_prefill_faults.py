@@ -38,11 +38,13 @@ def one_key(backend, kind, beta, tokens, noise=0.0, inputs=BF16):
 
 @pytest.mark.parametrize(("beta", "noise"), [(0.99, 0.0), (1.0, 0.01), (1.25, 0.0), (1.99, 0.0), (2.0, 0.01)])
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.grid
 def test_one_key_for_thousands_of_tokens(hardware, kind, beta, noise):
     check_prefill(one_key(hardware, kind, beta, 4096, noise))
 
 
 @pytest.mark.parametrize(("kind", "beta"), [("gdn", 0.99), ("gdn", 1.99), ("kda", 0.99), ("kda", 1.99)])
+@pytest.mark.grid
 def test_one_key_in_the_simulator(gpu_backend, kind, beta):
     check_prefill(
         one_key(gpu_backend, kind, beta, 2048 if kind == "gdn" and gpu_backend.target.wave_size == 32 else 256)
@@ -50,6 +52,7 @@ def test_one_key_in_the_simulator(gpu_backend, kind, beta):
 
 
 @pytest.mark.parametrize("inputs", [F16, F32], ids=str)
+@pytest.mark.grid
 def test_one_key_in_the_other_types(backend, inputs):
     check_prefill(one_key(backend, "gdn", 1.99, 256, inputs=inputs))
 
@@ -70,6 +73,7 @@ def test_one_key_from_a_conv_under_a_gate_that_doubles_beta(backend, kind):
 
 @pytest.mark.parametrize("config", ["auto", "np2_rt1_bpv1+pieces"])
 @pytest.mark.parametrize("strong", [slice(0, 64), slice(128, 192)], ids=["early", "late"])
+@pytest.mark.grid
 def test_only_some_heads_and_tokens_write_strongly(gpu_backend, config, strong):
     call = make_call(gpu_backend, heads=(1, 3), dims=(32, 16), tokens=(192,), inputs=BF16, gate="ready")
     call["k"][1], call["a"][1] = call["k"][1, 0], 0.0
@@ -80,6 +84,7 @@ def test_only_some_heads_and_tokens_write_strongly(gpu_backend, config, strong):
 
 @pytest.mark.parametrize("noise", [0.01, 0.1, 0.25, 0.4])
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.grid
 def test_queries_all_but_orthogonal_to_steady_keys(backend, kind, noise):
     call = make_call(backend, kind, (1, 1), (128, 16), rows=1, tokens=(128,), inputs=F32)
     q, k, v = (call[name][:, :1] for name in "qkv")
@@ -104,6 +109,7 @@ def test_steep_and_slow_channels_side_by_side(backend):
 
 @pytest.mark.parametrize(("name", "factor"), list(itertools.product("qkv", [1e-9, 1e9])))
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.grid
 def test_inputs_far_outside_the_range_of_f16(backend, kind, name, factor):
     call = make_prompts(backend, [0, 40], 40, kind, gate="ready")
     check_prefill(call | {name: call[name] * factor, "state": call["state"].zero_()})

@@ -20,6 +20,7 @@ def with_snapshots(backend, slots, positions, edges=(0, 70, 100), **layer):
 @pytest.mark.parametrize(("kind", "inputs"), [("gdn", BF16), ("kda", BF16), ("gdn", F32)], ids=str)
 @settings(max_examples=4)
 @given(positions=st.lists(st.sampled_from([-1, 0, 1, 2, 16, 30, 31, 64, 70, 2**40]), min_size=8, max_size=8))
+@pytest.mark.grid
 def test_any_positions_in_any_order(backend, kind, inputs, positions):
     slots = [[4, 5, -1, 6], [7, 8, 9, 10]]
     check_prefill(with_snapshots(backend, slots, [sorted(positions[:4]), positions[4:]], kind=kind, inputs=inputs))
@@ -45,6 +46,7 @@ def test_naming_the_calls_own_pools_is_like_naming_none(cpu):
 
 
 @pytest.mark.parametrize("beta", [0.5, 1.9])
+@pytest.mark.grid
 def test_one_over_the_rows_own_starting_state(backend, beta):
     call = with_snapshots(backend, [[0, 4], [5, 6]], [[1, 2], [0, 20]], gate="ready")
     check_prefill(call | {"a": call["a"] * 0.01, "b": torch.full_like(call["b"], beta), "validate": True})

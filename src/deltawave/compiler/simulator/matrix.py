@@ -46,11 +46,11 @@ def execute(name: str, a: Array, b: Array, c: Array) -> Array:
 
     def matrices(registers: Array, layout: Layout) -> Array:
         order = _row_major(layout, lanes, registers.shape[1])
-        return registers.reshape(-1, len(order))[:, order].reshape(-1, 16, len(order) // 16).astype(np.float64)
+        return registers.reshape(-1, len(order)).take(order, 1).reshape(-1, 16, len(order) // 16).astype(np.float64)
 
     product = matrices(a, layouts[0]) @ matrices(b, layouts[1]) + matrices(c, layouts[2])
     by_register = np.argsort(_row_major(layouts[2], lanes, c.shape[1]))
-    return np.asarray(product.reshape(len(product), -1)[:, by_register].reshape(c.shape), np.float32)
+    return np.asarray(product.reshape(len(product), -1).take(by_register, 1).reshape(c.shape), np.float32)
 
 
 @functools.cache
