@@ -5,7 +5,7 @@ from collections import defaultdict
 
 def covering(cases):
     """The positions of some of these cases, each a dict of parameters. A real GPU's are all kept: they may skip."""
-    kept = {position for position, case in enumerate(cases) if "'cuda'" in map(repr, case.values())}
+    kept = {position for position, case in enumerate(cases) if "cuda" in case.values()}
     uncovered = {position: _values(case) for position, case in enumerate(cases) if position not in kept}
     while any(uncovered.values()):
         kept.add(best := max(uncovered, key=lambda position: len(uncovered[position])))
@@ -26,5 +26,5 @@ def left_out(items):
 
 
 def _values(case):
-    on_cpu = "'cpu'" in map(repr, case.values())
+    on_cpu = "cpu" in case.values()
     return {(on_cpu, name, repr(value)) for name, value in case.items()}
