@@ -14,6 +14,13 @@ from deltawave.tuning import timing
 CRASHING_REGISTERS, WRONG_REGISTERS, BEST_REGISTERS = 64, 80, 96
 
 
+def start_workers_with_torch_loaded(monkeypatch):
+    """A sweep starts a worker after every crash, and importing torch is most of that worker's time."""
+    server = multiprocessing.get_context("forkserver")
+    server.set_forkserver_preload(["torch", "deltawave.tuning.workers"])
+    monkeypatch.setattr(multiprocessing, "get_context", lambda method: server)
+
+
 class ModelledGpu(SimulatorRuntime):
     """It likes 96 registers and no hints; one wave for a batch of 1, and two for more. Fewer registers go wrong."""
 

@@ -13,7 +13,7 @@ from layers import all_same_bits, check, indices, make_call, pools_of, run_on_a_
 from test_compilation import store_kernel
 
 import deltawave as dw
-from deltawave.compiler import code_object
+from deltawave.compiler import code_object, codegen
 from deltawave.compiler.codegen import compile_kernel
 from deltawave.compiler.ir import BF16, F16, F32, walk
 from deltawave.compiler.isa.table import known_targets
@@ -101,8 +101,8 @@ def test_the_other_targets_say_that_they_are_unmeasured():
 
 @each(MODES)
 @pytest.mark.parametrize("target", known_targets(), ids=lambda target: target.name)
-@pytest.mark.grid
-def test_auto_links_assembles_and_does_not_spill(target, kind, mode, state):
+def test_auto_links_assembles_and_does_not_spill(monkeypatch, target, kind, mode, state):
+    monkeypatch.setattr(codegen, "llvm_ir", functools.cache(codegen.llvm_ir))  # One lowering for both forms.
     for kernel in kernels_of(request_of(kind, mode, state), target):
         about = code_object.metadata(compile_kernel(kernel))
         assert code_object.metadata(code_object.assemble(assembly_of(kernel), target)) == about
@@ -113,7 +113,6 @@ def test_auto_links_assembles_and_does_not_spill(target, kind, mode, state):
 
 @each(states=(BF16, F32))
 @pytest.mark.parametrize("dims", [(256, 128), (128, 256), (256, 256), (96, 192), (64, 64)], ids=str)
-@pytest.mark.grid
 def test_other_head_sizes_do_not_spill_on_gfx950(dims, kind, mode, state):
     assert resources_of(kernels_of(request_of(kind, mode, state, dims))[0])["scratch_bytes"] == 0
 

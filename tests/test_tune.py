@@ -9,7 +9,7 @@ import time
 
 import pytest
 from backends import HOPPER
-from modelled_gpu import ModelledGpu, TiredGpu, with_a_corrupted_reference
+from modelled_gpu import ModelledGpu, TiredGpu, start_workers_with_torch_loaded, with_a_corrupted_reference
 
 from deltawave import reference
 from deltawave.cli import main
@@ -27,6 +27,7 @@ SMALL = ["--heads", "1/2", "--dims", "8/64", "--batch", "1", "--batch", "4", "--
 
 def tune(folder, *arguments, gpu=ModelledGpu):
     with pytest.MonkeyPatch.context() as patch:
+        start_workers_with_torch_loaded(patch)
         patch.setattr(devices, "open_device", gpu)
         patch.setattr(reference, "decode", reference.decode)
         return main(["tune", "-o", str(folder / "table.json"), "--results", str(folder), *SMALL, *arguments])
