@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 import torch
-from layers import BF16, _all_bytes, _heads_by_row, indices, make_call, pools_of, same_bits, with_pools
+from layers import BF16, F32, _all_bytes, _heads_by_row, indices, make_call, pools_of, same_bits, with_pools
 
 import deltawave as dw
 from deltawave.compiler.targets import GPU_TARGETS
@@ -15,7 +15,9 @@ INPUTS = ("q", "k", "v", "a", "b")
 
 
 class Journalled:
-    def __init__(self, backend, depth=4, slots=4, null_slot=None, arrange=lambda call: call, config=None, **layer):
+    def __init__(
+        self, backend, depth=4, slots=4, null_slot=None, arrange=lambda call: call, config=None, keys=F32, **layer
+    ):
         self.backend, self.layer, self.depth, self.null_slot, self.config = backend, layer, depth, null_slot, config
         self.call = arrange(make_call(backend, rows=1, slots=slots, **layer))
         self.call |= {"write_indices": None, "null_slot": null_slot}
@@ -27,6 +29,7 @@ class Journalled:
             conv_state=self.pools.get("taps"),
             depth=depth,
             null_slot=null_slot,
+            key_dtype=keys,
         )
         self.exact = {name: pool.double() for name, pool in self.pools.items()}
         self.pending = [0] * slots
@@ -142,7 +145,7 @@ def kernels_of(arch, rows=5, depth=16, **layer):
     recorder = Recorder(GPU_TARGETS[arch])
     recorder.compiles_ahead = False
     with running_on(recorder):
-        model = Journalled(recorder, depth, slots=1, heads=(1, 32), inputs=BF16, conv=4, norm="silu", **layer)
+        model = Journalled(recorder, depth, slots=1, heads=(1, 32), inputs=BF16, norm="silu", **{"conv": 4} | layer)
         for tokens in (None, 4):
             dw.decode(**(call := model.arguments([0] * rows, tokens)))
         model.journal.rollback(call["read_indices"], call["read_indices"])

@@ -129,6 +129,7 @@ def test_a_journal_is_checked_and_timed_beside_decode_without_one(capsys, flags)
     assert (result["depth"], result["tokens"]) == (7, 4 if flags else 1)
     assert result["error"] < 4e-3
     assert min(result["us"], result["us_without_journal"]) > 0
+    assert (result["us_with_f32_keys"] is None) == ("--conv" in flags)
 
 
 @pytest.mark.parametrize(("tokens", "accepted"), [(1, 1), (4, 3), (5, 2)])

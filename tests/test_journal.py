@@ -27,6 +27,19 @@ def test_a_journal_gives_what_plain_steps_would(backend, name):
     Journalled(backend, **LAYERS[name]).exercise()
 
 
+@pytest.mark.parametrize(("dtype", "kind", "depth"), [(BF16, "kda", 19), (F16, "gdn", 4)], ids=str)
+@pytest.mark.grid
+def test_keys_kept_in_16_bits_change_no_bit(backend, dtype, kind, depth):
+    """The first folds more records than one product on the matrix unit takes."""
+    layer, results = {"inputs": dtype, "state": dtype, "kind": kind, "heads": (1, 2), "dims": (32, 16)}, []
+    for keys in (F32, dtype):
+        model = Journalled(backend, depth, slots=1, keys=keys, **layer)
+        outputs = [model.decode([0], tokens) for tokens in (depth - 1, 2, depth - 2, None)]
+        model.flush()
+        results.append([*outputs, model.pools["state"]])
+    assert all_same_bits(*results)
+
+
 @pytest.mark.parametrize("kind", ["gdn", "kda"])
 @pytest.mark.parametrize("state", [F32, BF16])
 @pytest.mark.grid
@@ -41,10 +54,10 @@ def test_the_measured_size_at_the_default_depth(hardware, kind, state):
 
 @pytest.mark.parametrize("state", [F32, BF16])
 def test_the_measured_defaults_of_every_band_give_the_same_bits(simulator, state):
-    layer, results = {"heads": (1, 1), "dims": (128, 128), "inputs": BF16, "state": state, "depth": 16}, []
+    layer, results = {"heads": (1, 1), "dims": (128, 128), "inputs": BF16, "state": state, "depth": 6}, []
     for one_token, several in zip(*_DEFAULTS[state.itemsize], strict=True):
         model = Journalled(simulator, slots=1, **layer)
-        steps = ((several, 15), (one_token, None), (several, 2))
+        steps = ((several, 6), (one_token, None), (one_token, None), (several, 5))  # Each kernel folds once.
         results.append([*(model.decode([0], tokens, config=config) for config, tokens in steps), model.pools["state"]])
     assert all(all_same_bits(results[0], other) for other in results[1:])
 
@@ -73,7 +86,9 @@ def test_other_layouts(backend, arrange):
     Journalled(backend, arrange=arrange, conv=4, heads=(1, 2), dims=(32, 32), inputs=BF16).exercise()
 
 
-@pytest.mark.parametrize("config", ["nw1_wtk1_bpv2", "nw2_wtk4_bpv2+interleave_cols+prefetch=all"])
+@pytest.mark.parametrize(
+    "config", ["nw1_wtk1_bpv2", "nw2_wtk4_bpv2+interleave_cols+state_load_hint=streaming+prefetch=all"]
+)
 def test_a_pin_chooses_the_tile_and_its_parts_go_in_turn(gpu_backend, config):
     Journalled(gpu_backend, config=config, dims=(96, 128), heads=(1, 1), norm="silu", conv=2).exercise()
 
@@ -225,3 +240,4 @@ def test_a_copy_made_with_its_pool_goes_on_alone(cpu, duplicate):
 def test_the_records_of_depth_16_take_under_a_fifth_of_an_f32_state():
     state = torch.zeros(2, 32, 128, 128)
     assert dw.Journal(state, key_heads=16).nbytes <= 0.2 * state.nbytes
+    assert dw.Journal(state, key_heads=16, key_dtype=BF16).nbytes <= 0.16 * state.nbytes

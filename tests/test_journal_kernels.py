@@ -6,12 +6,14 @@ from backends import fresh
 from journals import Journalled, Recorder, kernels_of
 from layers import BF16, F32, padded
 
+from deltawave.compiler import ir
 from deltawave.compiler.codegen import compile_kernel
 from deltawave.compiler.simulator import KernelFault
 from deltawave.compiler.targets import GPU_TARGETS
 from deltawave.compiler.tensor import Tensor
 from deltawave.dispatch.journal import choose_journal
 from deltawave.kernels.journal.gpu import kernels
+from deltawave.kernels.request import Request
 from deltawave.runtime.devices import running_on
 
 
@@ -36,6 +38,13 @@ def test_the_bound_on_shared_memory_holds(arch, kind, dims, depth):
     request = model.journal._records.request
     spec = choose_journal(request, GPU_TARGETS[arch], depth, request.state, several=True)[1]
     assert kernels_of(arch, depth=depth, kind=kind, dims=dims)[1].shared_bytes <= spec.shared_bytes(request)
+
+
+def test_the_bound_on_shared_memory_holds_for_16_bit_keys():
+    layer, target = {"dims": (128, 32), "keys": BF16, "state": BF16, "conv": 0}, GPU_TARGETS["sm_90"]
+    request = Request("gdn", 1, 32, 128, 32, ir.BF16)
+    spec = choose_journal(request, target, 16, ir.BF16, several=False, keys=ir.BF16)[1]
+    assert kernels_of("sm_90", **layer)[0].shared_bytes <= spec.shared_bytes(request)
 
 
 def test_the_simulator_catches_new_keys_that_do_not_wait_for_the_last_reader(simulator, monkeypatch):

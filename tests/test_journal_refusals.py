@@ -6,7 +6,7 @@ import pytest
 import torch
 from backends import WAVE64
 from journals import Journalled
-from layers import all_same_bits, indices, make_call, same_bits
+from layers import BF16, F16, F32, all_same_bits, indices, make_call, same_bits
 
 import deltawave as dw
 from deltawave.runtime.devices import running_on
@@ -40,6 +40,9 @@ def ints(*values):
         ({"depth": 10**9}, "it needs to be from 1 to 64"),
         ({"null_slot": True}, "null_slot is True; it needs to be an int"),
         ({"conv_state": torch.zeros(2, 60, 3)}, r"conv_state has shape \[2, 60, 3\]; it needs \[2, 64, 1\] or"),
+        ({"key_dtype": "bf16"}, "key_dtype is 'bf16'; it needs to be a dtype"),
+        ({"key_dtype": torch.float64}, "key_dtype is torch.float64; it needs to be torch.bfloat16 or"),
+        ({"key_dtype": BF16, "conv_state": torch.zeros(2, 64, 3)}, "with conv_state it needs to be torch.float32"),
     ],
 )
 def test_a_bad_journal(changes, message):
@@ -86,6 +89,16 @@ def test_other_key_heads_or_another_null_slot(cpu):
     for null_slot in (0, None):
         with pytest.raises(ValueError, match=f"null_slot is 1; the journal's is {null_slot}, and they need to agree"):
             dw.decode(**call, null_slot=1, journal=dw.Journal(call["state"], key_heads=2, null_slot=null_slot))
+
+
+@pytest.mark.parametrize("dtype", [F32, F16], ids=str)
+def test_keys_that_the_journal_would_round(cpu, dtype):
+    model = Journalled(cpu, inputs=BF16, keys=BF16)
+    model.decode([1])
+    call = model.arguments([1])
+    with pytest.raises(TypeError, match=f"k has type {dtype}; it needs the journal's key_dtype, torch.bfloat16"):
+        dw.decode(**call | {name: call[name].to(dtype) for name in "qk"})
+    model.flush()
 
 
 def test_another_view_of_the_same_pool_is_the_same_pool(model):

@@ -44,13 +44,15 @@ def _print(document: dict[str, Any], all_steps: Sequence[Steps]) -> None:
     first = all_steps[0]
     drafts = f" of {first.tokens} tokens, {first.accepted} accepted" * (first.tokens > 1)
     print(f"A journal of depth {first.depth} on {device_of(document)}: microseconds per step{drafts},")
-    print("on cold state, averaged over whole cycles. Every arm was checked.\n")
+    print("on cold state, averaged over whole cycles. Every arm was checked.")
+    print("Without a conv the journal keeps its keys in bf16, as they come, or in f32 as it does by default.\n")
     results, names = document["results"], timed_peers(document)
     rows = []
     for steps, result in zip(all_steps, results, strict=True):
-        others = result["us_without_journal"], *(result["peers"][name]["us"] for name in names)
+        peers = (result["peers"][name]["us"] for name in names)
+        others = result["us_with_f32_keys"], result["us_without_journal"], *peers
         times = ("-" if us is None else f"{us:.2f} ({us / result['us']:.2f}x)" for us in others)
         rows.append([steps.shape.case, steps.shape.heads, str(steps.shape.batch), f"{result['us']:.2f}", *times])
     without = "with snapshots" if first.tokens > 1 else "no journal"
-    print_table(["case", "heads", "batch", "time", without, *names], rows, left=2)
+    print_table(["case", "heads", "batch", "time", "f32 keys", without, *names], rows, left=2)
     print_untimed_peers(document)

@@ -8,7 +8,7 @@ import math
 from dataclasses import replace
 from typing import NamedTuple
 
-from deltawave.compiler.ir import DType
+from deltawave.compiler.ir import F32, DType
 from deltawave.compiler.targets import Target
 from deltawave.dispatch.ids import parse_id
 from deltawave.dispatch.select import AUTO
@@ -32,41 +32,32 @@ class Defaults(NamedTuple):
     several: tuple[str, str, str]
 
 
-_LOADS = "+state_load_hint=streaming"
-_BOTH = f"{_LOADS}+state_store_hint=streaming"
+_STREAMING = "+max_registers=128+state_load_hint=streaming"
+_TILE_16, _TILE_32 = f"nw4_wtk8_bpv4{_STREAMING}", f"nw4_wtk8_bpv4+interleave_cols{_STREAMING}"
 
 # By the state's bytes per element. Measured on an H100 for GDN 16/32, at batch 1, 16 and 128.
 _DEFAULTS = {
     2: Defaults(
-        (
-            "nw16_wtk8_bpv2+prefetch=all",
-            f"nw4_wtk8_bpv4+prefetch=state{_BOTH}",
-            f"nw4_wtk8_bpv4+stream_rows+max_registers=80{_BOTH}",
-        ),
-        (
-            "nw8_wtk8_bpv2+prefetch=all",
-            f"nw4_wtk8_bpv4+max_registers=128+prefetch=state{_LOADS}",
-            f"nw4_wtk8_bpv4+max_registers=128{_LOADS}",
-        ),
+        ("nw16_wtk8_bpv2+prefetch=all", f"{_TILE_16}+prefetch=state", _TILE_16),
+        ("nw8_wtk8_bpv2+prefetch=all", _TILE_16, _TILE_16),
     ),
     4: Defaults(
-        (
-            "nw8_wtk8_bpv1+interleave_cols+prefetch=all",
-            f"nw8_wtk8_bpv2+interleave_cols{_BOTH}",
-            "nw8_wtk8_bpv4+interleave_cols+max_registers=64",
-        ),
-        (
-            "nw8_wtk8_bpv1+interleave_cols+prefetch=all",
-            f"nw4_wtk8_bpv4+interleave_cols{_LOADS}",
-            f"nw4_wtk8_bpv4+interleave_cols{_LOADS}",
-        ),
+        ("nw16_wtk8_bpv2+interleave_cols+prefetch=all", _TILE_32, _TILE_32),
+        ("nw8_wtk8_bpv1+interleave_cols+prefetch=all", _TILE_32, _TILE_32),
     ),
 }
 
 
 @functools.cache
 def choose_journal(
-    request: Request, target: Target, depth: int, output: DType, *, several: bool, pin: str | None = None
+    request: Request,
+    target: Target,
+    depth: int,
+    output: DType,
+    *,
+    several: bool,
+    keys: DType = F32,
+    pin: str | None = None,
 ) -> tuple[JournalSpec, ...]:
     """A spec for each band."""
     recurrence = replace(request, conv=False, norm=False)
@@ -75,7 +66,8 @@ def choose_journal(
         configs = [_adapted(parse_id(x), recurrence, target) for x in defaults[several]]
     else:
         configs = [parse_id(str(pin))] * (len(_BAND_HEADS) + 1)
-    return tuple(_fitted(resolve(recurrence, target, x)[0], request, depth, output, several) for x in configs)
+    tilings, blocks = (resolve(recurrence, target, x)[0] for x in configs), _BLOCKS if several else (1,)
+    return tuple(_fitting([JournalSpec(x, depth, block, output, keys) for block in blocks], request) for x in tilings)
 
 
 def band_of(heads: int) -> int:
@@ -101,13 +93,12 @@ def _adapted(measured: Config, request: Request, target: Target) -> Config:
     return Config.of(tile, measured.knobs | {"max_registers": 0})
 
 
-def _fitted(tiling: Spec, request: Request, depth: int, output: DType, several: bool) -> JournalSpec:
-    """With as many tokens to a block as shared memory has room for."""
-    specs = [JournalSpec(tiling, depth, block, output) for block in (_BLOCKS if several else (1,))]
-    limit = tiling.target.shared_bytes
-    fitting = next((spec for spec in specs if spec.shared_bytes(request) <= limit), None)
+def _fitting(specs: list[JournalSpec], request: Request) -> JournalSpec:
+    """The first that shared memory has room for."""
+    least, target = specs[-1], specs[-1].tiling.target
+    fitting = next((spec for spec in specs if spec.shared_bytes(request) <= target.shared_bytes), None)
     if fitting is None:
-        journal = f"a journal of depth {depth} at head size {request.key_dim}/{request.value_dim}"
-        needs = f"{specs[-1].shared_bytes(request)} bytes of shared memory"
-        raise ValueError(f"{journal} needs {needs}; {tiling.target.name} has {limit}")
+        journal = f"a journal of depth {least.depth} at head size {request.key_dim}/{request.value_dim}"
+        needs = f"{least.shared_bytes(request)} bytes of shared memory"
+        raise ValueError(f"{journal} needs {needs}; {target.name} has {target.shared_bytes}")
     return fitting

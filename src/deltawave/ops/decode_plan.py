@@ -91,7 +91,8 @@ def _with_journal(call: Arrangement, dense: LayerSignature, pin: str | None) -> 
         if not target.is_gpu:
             return [(signature, None)]
         layer = request, target, dense.depth, call.views["out"].dtype
-        return [(signature, spec) for spec in choose_journal(*layer, several=signature.tokens != "one", pin=pin)]
+        specs = choose_journal(*layer, several=signature.tokens != "one", keys=call.views["keys"].dtype, pin=pin)
+        return [(signature, spec) for spec in specs]
 
     several = _for_several(dense)
     chosen = general = bands(replace(several, operands=call.operands(dense=False)))[-1]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any, Literal, TypeAlias, cast
 
+import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
@@ -15,7 +16,7 @@ from deltawave.kernels.journal.launches import journal_launch
 from deltawave.kernels.journal.records import MAX_DEPTH
 from deltawave.kernels.request import Kind, LayerSignature, Request, check_head_size
 from deltawave.ops import checks
-from deltawave.ops.checks import INTEGERS, Checker
+from deltawave.ops.checks import FLOATS, INTEGERS, Checker
 from deltawave.ops.indices import IndexRules
 from deltawave.ops.layer import MAX_ROW_HEADS, layout_of
 from deltawave.ops.operators import define
@@ -43,6 +44,8 @@ class Journal:
         conv_state: the pool of taps, `[slots, C, W - 1]`, if the calls have a conv.
         depth: the most tokens that a slot keeps pending, and that a row of one call may have; up to 64.
         null_slot: the index that marks an idle row, here and in `decode`, besides the negative ones.
+        key_dtype: the type in which keys are kept. Without a conv it may be that of the calls' `k`, which saves
+            memory and time, and rounds nothing.
 
     Example:
         >>> import torch, deltawave as dw
@@ -66,6 +69,7 @@ class Journal:
         conv_state: Tensor | None = None,
         depth: int = 16,
         null_slot: int | None = None,
+        key_dtype: torch.dtype = torch.float32,
     ) -> None:
         check = Checker("state", state)
         target, pools = runtime_for(check.device).target, [check.view("state", state, ["slots", "Hv", "DV", "DK"])]
@@ -86,9 +90,10 @@ class Journal:
         if has_conv:
             pools.append(check.view("conv_state", conv_state, *([slots, request.channels, n] for n in (1, 2, 3))))
         refuse_overlap(pools, pools)
-        if target.is_gpu:
-            choose_journal(request, target, depth, F32, several=False)  # It refuses a depth that cannot fit.
-        self._records = Records.allocate(request, depth, null_slot, state, conv_state)
+        _check_key_dtype(key_dtype, has_conv)
+        if target.is_gpu:  # This refuses a depth that cannot fit.
+            choose_journal(request, target, depth, F32, several=False, keys=FLOATS[key_dtype])
+        self._records = Records.allocate(request, depth, key_dtype, null_slot, state, conv_state)
 
     @property
     def depth(self) -> int:
@@ -129,6 +134,16 @@ class Journal:
         pools = {"state": records.state, "taps": records.taps, "records": list(records.tensors.values())}
         return _operator(
             **pools, null_slot=records.null_slot, job=job, indices=indices, counts=counts, validate=validate
+        )
+
+
+def _check_key_dtype(key_dtype: torch.dtype, has_conv: bool) -> None:
+    checks.instance("key_dtype", key_dtype, torch.dtype, optional=False)
+    if key_dtype not in FLOATS:
+        raise TypeError(f"key_dtype is {key_dtype}; it needs to be {' or '.join(map(str, FLOATS))}")
+    if has_conv and key_dtype is not torch.float32:
+        raise ValueError(
+            f"key_dtype is {key_dtype}; with conv_state it needs to be torch.float32, as a conv's keys are"
         )
 
 
@@ -188,6 +203,7 @@ def _plan(job: _Job, records: Records, indices: Any, counts: Any) -> Plan:
     )
     if job != "flush":
         return Plan(call, [((rollback_kernel if job == "rollback" else reset_kernel)(signature, target), rows)])
-    spec = choose_journal(request, target, records.depth, F32, several=False)[-1] if target.is_gpu else None
+    keys = call.views["keys"].dtype
+    spec = choose_journal(request, target, records.depth, F32, several=False, keys=keys)[-1] if target.is_gpu else None
     kernel, per_row = journal_launch("flush", signature, spec, target)
     return Plan(call, [(kernel, per_row * rows)])

@@ -183,7 +183,7 @@ class LayerCall(NamedTuple):
         for name in ("write_indices", "snapshots"):
             if getattr(self, name) is not None:
                 raise ValueError(f"{name} is given with a journal, which keeps each row in the slot that it reads")
-        journal.refuse_other_layer(axes.request)
+        journal.refuse_other_layer(axes.request, self.k)
         if axes.edges is None and axes.tokens > journal.depth:
             raise ValueError(f"q has {axes.tokens} tokens per row; the limit is the journal's depth, {journal.depth}")
         if self.null_slot != journal.null_slot:

@@ -40,13 +40,15 @@ class Records:
         return Records, tuple(vars(self).values())
 
     @staticmethod
-    def allocate(request: Request, depth: int, null_slot: int | None, state: Tensor, taps: Tensor | None) -> Records:
+    def allocate(
+        request: Request, depth: int, key_dtype: torch.dtype, null_slot: int | None, state: Tensor, taps: Tensor | None
+    ) -> Records:
         def zeros(dtype: torch.dtype, *shape: int) -> Tensor:
             return torch.zeros(len(state), *shape, dtype=dtype, device=state.device)
 
         heads, decays = request.value_heads, request.key_dim if request.kind == "kda" else 1
         tensors = {
-            "keys": zeros(torch.float32, request.key_heads, depth, request.key_dim),
+            "keys": zeros(key_dtype, request.key_heads, depth, request.key_dim),
             "updates": zeros(torch.float32, heads, depth, request.value_dim),
             "decays": zeros(torch.float32, heads, depth, decays),
             "cursors": zeros(torch.int32, heads, 2),
@@ -93,12 +95,14 @@ class Records:
                 )
             raise ValueError("conv.state is not the journal's conv_state; it needs to be that one")
 
-    def refuse_other_layer(self, request: Request) -> None:
-        ours = self.request
+    def refuse_other_layer(self, request: Request, k: Tensor) -> None:
+        ours, key_dtype = self.request, self.tensors["keys"].dtype
         if request.kind != ours.kind:
             raise ValueError(f"a makes the layer {request.kind!r}; it needs to be the journal's kind, {ours.kind!r}")
         if request.key_heads != ours.key_heads:
             raise ValueError(f"q has {request.key_heads} heads; it needs the journal's key_heads, {ours.key_heads}")
+        if key_dtype not in (k.dtype, torch.float32):
+            raise TypeError(f"k has type {k.dtype}; it needs the journal's key_dtype, {key_dtype}")
 
 
 def refuse_pending(

@@ -111,7 +111,7 @@ class _Recorded(Staged):
             record = count - 1 - back
             terms = [Cell(constant(0.0, F32, vector_width(request.key_dim))) for _ in vectors]
             for start, width in _each_run(request.key_dim):
-                key = records.keys[record].starting_at(start).load(width)
+                key = records.keys[record].starting_at(start).load(width).to(F32)
                 for term, vector in zip(terms, vectors, strict=True):
                     x = vector.starting_at(start).load(width)
                     term.set(fma(key, x, term.get()))
@@ -174,7 +174,7 @@ def _fold_strip(head: Head, records: Records, count: Value, first: Index, strip:
         since = Cell(constant(1.0, F32, width))
         with loop(0, count) as back:
             record: Index = count - 1 - back
-            key = records.keys[record].starting_at(first + start).load(width)
+            key = records.keys[record].starting_at(first + start).load(width).to(F32)
             keys[record].starting_at(start).store(key * since.get())
             since.set(since.get() * _decay(head, records, record, first + start, width))
         whole_decay.starting_at(start).store(since.get())

@@ -1,4 +1,4 @@
-"""Where a journal keeps things. All but the conv's inputs are 32 bits wide, so nothing is rounded.
+"""Where a journal keeps things. Nothing is rounded: what is not 32 bits wide has the type that it came in.
 
 keys       slot, Hk, depth, DK        as the recurrence takes them, before the l2norm
 updates    slot, Hv, depth, DV        with the l2norm's factor

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
+from functools import cached_property
 
 from deltawave.compiler.ir import BF16, F32, DType
 from deltawave.compiler.matrix import SIDE
+from deltawave.kernels.config import Config
 from deltawave.kernels.request import Request
-from deltawave.kernels.spec import Spec
+from deltawave.kernels.spec import TILES, Spec, refusal
 
 _MAX_MATRIX_KEY_DIM = 256
 _ODD_BYTES = 512
+_FOLDED_PER_LANE = 32
 
 
 @dataclass(frozen=True)
@@ -21,6 +25,7 @@ class JournalSpec:
     block: int
     """The tokens that share a pass over the state."""
     output: DType
+    keys: DType
 
     @property
     def vectors(self) -> int:
@@ -49,7 +54,23 @@ class JournalSpec:
         products = self.vectors * (key_dim + SIDE + value_dim)
         pairs = (self.capacity + self.block + 3) * self.vectors * (key_dim // self.tiling.target.wave_size + 2)
         taps = 3 * (2 * key_dim + value_dim) if layer.conv else 0
-        return (records + products + pairs + taps) * F32.size + _ODD_BYTES
+        narrow_keys = 0 if self.keys is F32 else self.capacity * key_dim * self.keys.size  # A fold widens them.
+        return (records + products + pairs + taps) * F32.size + narrow_keys + _ODD_BYTES
+
+    @cached_property
+    def folding(self) -> Spec:
+        """The tile of a fold on the vector unit, where reading shared memory sets the pace.
+
+        For each record a lane reads a key per column and an update per row, so it takes few columns and several rows.
+        WTK is the same for any number of waves, and so are the bits.
+        """
+        request, target, config = self.tiling.request, self.tiling.target, self.tiling.config
+        tiles = [x for x in TILES if x.waves == config.tile.waves and refusal(request, target, x) is None]
+        by_row = request.layout != "dv"
+        row_lanes = max(x.row_lanes for x in tiles) if by_row else config.tile.row_lanes
+        knobs = config.knobs | {"interleave_cols": by_row}
+        specs = [Spec(request, target, Config.of(x, knobs)) for x in tiles if x.row_lanes == row_lanes]
+        return min(specs, key=lambda x: abs(math.log(x.rows * x.columns / _FOLDED_PER_LANE)))
 
     @property
     def loads_early(self) -> bool:

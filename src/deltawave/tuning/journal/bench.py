@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -16,7 +17,7 @@ from deltawave.tuning.shapes import Steps
 from deltawave.tuning.timing import race
 from deltawave.tuning.workload import Arm, WrongResult
 
-_OURS, _PLAIN = "deltawave", "deltawave, no journal"
+_OURS, _WIDE, _PLAIN = "deltawave", "deltawave, f32 keys", "deltawave, no journal"
 
 
 @torch.no_grad()
@@ -24,7 +25,8 @@ def measure(
     runtime: Runtime, steps: Steps, *, rounds: int, config: str | None = None, peers: bool = True
 ) -> dict[str, Any]:
     work = Cycles(steps, runtime.device)
-    arms = {_OURS: work.journalled(config), _PLAIN: work.plain()}
+    keys = {_OURS: torch.float32} if work.request.conv else {_OURS: torch.bfloat16, _WIDE: torch.float32}
+    arms = {name: work.journalled(config, dtype) for name, dtype in keys.items()} | {_PLAIN: work.plain()}
     try:
         errors = {name: work.check(arm) for name, arm in arms.items()}
     except WrongResult as wrong:
@@ -33,8 +35,8 @@ def measure(
     if peers and runtime.target.family == "nvidia":
         makers = {**gpu.PEERS, **REPLAY} if steps.tokens == 1 else VERIFY
     statuses = {name: enter_peer(runtime, work, arms, name, make) for name, make in makers.items()}
-    for number in range(work.count):  # The first cycle from an empty journal has no fold.
-        arms[_OURS].call(number)
+    for name, number in itertools.product(keys, range(work.count)):  # An empty journal's first cycle has no fold.
+        arms[name].call(number)
     us = race(runtime, work, arms, rounds, whole=True)
     return layer_entry(steps.shape.request) | {
         "case": steps.shape.case,
@@ -44,6 +46,7 @@ def measure(
         "depth": steps.depth,
         "error": errors[_OURS],
         "us": us[_OURS],
+        "us_with_f32_keys": us.get(_WIDE),
         "us_without_journal": us[_PLAIN],
         "peers": {name: {"us": us.get(name), "status": status} for name, status in statuses.items()},
     }

@@ -45,6 +45,7 @@ class Cycles(Workload):
             for n, slots in enumerate(self.token_slots)
         ]
         self._own = self.sets[0].slots.long()
+        self._journals: dict[torch.dtype, Journal] = {}
         self._wanted: dict[tuple[int, ...], dict[str, Tensor]] = {}
 
     def by_row(self, number: int) -> dict[str, Any]:
@@ -54,8 +55,16 @@ class Cycles(Workload):
         norm = arguments["norm"]
         return arguments | {"norm": norm and replace(norm, z=norm.z.unflatten(0, rows))}
 
-    def journalled(self, config: str | None = None) -> Arm:
-        steps, journal, calls = self.steps, self._journal, self._calls
+    def journalled(self, config: str | None = None, key_dtype: torch.dtype = torch.float32) -> Arm:
+        steps, request, calls = self.steps, self.request, self._calls
+        layer: dict[str, Any] = {
+            "key_heads": request.key_heads,
+            "kind": request.kind,
+            "conv_state": self._pools.get("taps"),
+        }
+        if key_dtype not in self._journals:
+            self._journals[key_dtype] = Journal(self.state, **layer, depth=steps.depth, key_dtype=key_dtype)
+        journal = self._journals[key_dtype]
         rejected = torch.full_like(self.sets[0].slots, steps.tokens - steps.accepted)
 
         def call(number: int) -> Tensor:
@@ -85,7 +94,8 @@ class Cycles(Workload):
         """
         cycle = [*range(0, self.count, self.slot_sets)]
         numbers = tuple(2 * cycle if isinstance(arm, Deferring) else (2 * cycle)[:2])
-        self._journal.flush()
+        for journal in self._journals.values():
+            journal.flush()
         self.restore()
         for number in numbers:
             out = arm.call(number)
@@ -99,13 +109,6 @@ class Cycles(Workload):
     @functools.cached_property
     def _calls(self) -> list[dict[str, Any]]:
         return [self.by_row(number) for number in range(self.count)]
-
-    @functools.cached_property
-    def _journal(self) -> Journal:
-        request, taps = self.request, self._pools.get("taps")
-        return Journal(
-            self.state, key_heads=request.key_heads, kind=request.kind, conv_state=taps, depth=self.steps.depth
-        )
 
     def _after(self, numbers: tuple[int, ...]) -> dict[str, Tensor]:
         steps = self.steps

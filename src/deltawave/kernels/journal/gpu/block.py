@@ -6,7 +6,7 @@ import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from deltawave.compiler.control import Cell, await_copies, barrier, loop, when
+from deltawave.compiler.control import Cell, barrier, loop, when
 from deltawave.compiler.ir import F32, I32
 from deltawave.compiler.maths import fma
 from deltawave.compiler.tensor import Tensor
@@ -14,6 +14,7 @@ from deltawave.compiler.values import Index, Mask, Value, as_value, concat, sele
 from deltawave.kernels import gate, norm
 from deltawave.kernels.arguments import Head
 from deltawave.kernels.gpu.lanes import Lanes, Run
+from deltawave.kernels.journal.gpu.fold import Fold
 from deltawave.kernels.journal.gpu.pairs import Pairs
 from deltawave.kernels.journal.gpu.pending import Pending
 from deltawave.kernels.journal.gpu.products import products_for
@@ -54,20 +55,22 @@ class Block:
     head: Head
     row: Row
     pending: Pending
+    fold: Fold
     taps: Sequence[Taps]
     writes_keys: Mask
     """Whether this workgroup stores what its key head's value heads share."""
 
-    def run(self, first: Index, count: Value, taps_are_parked: Value) -> None:
-        """The tokens from `first`, which follow `count` records."""
+    def run(self, first: Index, count: Value, folds: Value, taps_are_parked: Value) -> None:
+        """The tokens from `first`, which follow `count` records. If it `folds`, that is its pass over the state."""
         inputs = BlockInputs(self.spec, self.head, self.row, first)
         ready = {name: list(channels) for name, channels in inputs.raw.items()}
         convolved = [(taps, inputs.raw[taps.name][taps.turn]) for taps in self.taps]
         for taps, raw in convolved:
             ready[taps.name][taps.turn] = taps.convolve(raw, count, taps_are_parked)
-        products, pairs = products_for(self.spec, self.head, self.row), Pairs(self.spec, self.pending, count)
+        products = products_for(self.spec, self.head, self.row, self.fold, folds)
+        pairs = Pairs(self.spec, self.pending, count)
         products.start_loading()
-        await_copies()
+        self.pending.settle(is_due=~folds)
         barrier()
 
         keys = list(zip(inputs.key_runs, ready["q"], ready["k"], inputs.decays, strict=True))
@@ -85,6 +88,9 @@ class Block:
         products.compute()
         barrier()
 
+        for i, exists in enumerate(inputs.exists):
+            for run, _, k, _ in keys:
+                self.pending.keep_key(count + i, run, k[i], exists)
         outputs = []
         for run, v in zip(inputs.value_runs, ready["v"], strict=True):
             outputs.append(Cell(concat(v)))

@@ -8,7 +8,6 @@ from dataclasses import replace
 
 from deltawave.compiler.control import (
     Cell,
-    await_copies,
     await_predecessor,
     barrier,
     group_id,
@@ -25,6 +24,7 @@ from deltawave.kernels.arguments import Head, LayerArguments
 from deltawave.kernels.gpu.lanes import Lanes
 from deltawave.kernels.gpu.state import prefetch_state
 from deltawave.kernels.journal.gpu.block import Block, BlockInputs
+from deltawave.kernels.journal.gpu.fold import Fold
 from deltawave.kernels.journal.gpu.pending import Pending
 from deltawave.kernels.journal.gpu.taps import Taps
 from deltawave.kernels.journal.records import Records, length_of, within_depth
@@ -68,12 +68,15 @@ def flush_kernel(signature: LayerSignature, spec: JournalSpec) -> Kernel:
         records = Records(head, row)
         count, is_first = records.cursor.load(mask=row.live), head.member < 1
         with when(count > 0):
-            pending = Pending(spec, head, replace(row, live=True, stores=True), records, count)
+            pending = Pending(spec, head, records, count)
+            fold = Fold(spec, head, replace(row, live=True, stores=True), pending, count)
             for taps in Taps.of_thread(Lanes(spec.tiling, part=0), head, records):
                 taps.store(taps.after(count, taps.name == "v" or is_first), is_first)
-            await_copies()
+            pending.settle()
             barrier()
-            pending.fold(count)
+            fold.decay_keys()
+            barrier()
+            fold.on_vector_unit()
             records.set_cursor(0, 0, thread_id().equals(0))
     return trace.finish("journal_flush", threads=spec.tiling.threads)
 
@@ -81,31 +84,32 @@ def flush_kernel(signature: LayerSignature, spec: JournalSpec) -> Kernel:
 def _advance(spec: JournalSpec, head: Head, row: Row) -> None:
     records, length = Records(head, row), length_of(row)
     count = records.cursor.load()
-    pending = Pending(spec, head, row, records, count)
+    pending = Pending(spec, head, records, count)
+    fold = Fold(spec, head, row, pending, count)
     taps = list(Taps.of_thread(Lanes(spec.tiling, part=0), head, records))
     folds, writes_keys = count + length > spec.depth, Cell(as_value(head.member < 1, BOOL))
     with when(folds):
-        writes_keys.set(as_value(_fold(head, records, pending, taps, count), BOOL))
+        writes_keys.set(as_value(_begin_fold(head, records, pending, fold, taps, count), BOOL))
     kept = select(folds, 0, count)
-    block = Block(spec, head, row, pending, taps, writes_keys.get())
+    block = Block(spec, head, row, pending, fold, taps, writes_keys.get())
     with loop(0, length, spec.block) as done:
-        block.run(row.first_token + done, kept + done, taps_are_parked=folds | (done > 0))
+        block.run(row.first_token + done, kept + done, folds & (done < 1), taps_are_parked=folds | (done > 0))
     if head.args.signature.tokens != "one":  # A row without tokens has passed no barrier, and copies are under way.
-        await_copies()
+        pending.settle()
         barrier()
     records.set_cursor(kept + length, length, thread_id().equals(0))
 
 
-def _fold(head: Head, records: Records, pending: Pending, taps: Sequence[Taps], count: Value) -> Mask:
+def _begin_fold(head: Head, records: Records, pending: Pending, fold: Fold, taps: Sequence[Taps], count: Value) -> Mask:
     """The new keys will replace old ones, which a key head's workgroups all read. The last to have done so writes."""
     group, leads = head.args.request.group, thread_id().equals(0)
     latest = [x.after(count) for x in taps]
     for x, values in zip(taps, latest, strict=True):
         x.park(values)
-    await_copies()
+    pending.settle()
     barrier()
     is_last: Mask = group == 1 or records.arrivals.arrive(group, mask=leads)
-    pending.fold(count)
+    fold.decay_keys()
     verdict = Tensor.shared("is_last", I32, 1)
     verdict.store(select(is_last, constant(1, I32), 0), mask=leads)
     barrier()

@@ -50,7 +50,7 @@ class Pairs:
         with loop(0, batches) as done:
             first, since, terms = (batches - 1 - done) * batch, reach.get(), []
             for record in (first + i for i in reversed(range(batch))):
-                key = self._pending.keys[record, channel.start].load(mask=channel.mask) * since
+                key = self._pending.key(record, channel) * since
                 terms.insert(0, concat(vectors) * key)
                 since = since * select(record < self._count, self._pending.decay(record, channel), 1.0)
             reach.set(since)
