@@ -79,13 +79,14 @@ def _adapted(measured: Config, request: Request, target: Target) -> Config:
     if target.family == "nvidia" and (request.key_dim, request.value_dim) == _HEAD_SIZE and request.layout == "dk":
         return measured
     threads = min(256, 32 * measured.tile.waves)
+    load = 32 if request.key_dim <= _HEAD_SIZE[0] else 64  # Larger records leave room for fewer workgroups.
     specs = [Spec(request, target, Config(tile)) for tile in legal_tiles(request, target)]
 
     def row_cost(spec: Spec) -> tuple[float, ...]:
         return spec.columns > 32, spec.scatter, abs(math.log(spec.columns / 16))
 
     def load_cost(spec: Spec) -> float:
-        return abs(math.log(spec.rows * spec.columns / 32)) + abs(math.log(spec.threads / threads))
+        return abs(math.log(spec.rows * spec.columns / load)) + abs(math.log(spec.threads / threads))
 
     # WTK follows from the request alone, so that the bits agree.
     row_lanes = min((x for x in specs if x.rows * x.columns <= 128), key=row_cost, default=specs[-1]).tile.row_lanes
