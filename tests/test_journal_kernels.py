@@ -1,10 +1,12 @@
 """The journal's kernels: that they compile for every kind of target, and that their races would be seen."""
 
+from dataclasses import replace
+
 import pytest
 import torch
-from backends import fresh
+from backends import HOPPER, fresh
 from journals import Journalled, Recorder, kernels_of
-from layers import BF16, F32, padded
+from layers import BF16, F32, all_same_bits, padded
 
 from deltawave.compiler import ir
 from deltawave.compiler.codegen import compile_kernel
@@ -15,6 +17,7 @@ from deltawave.dispatch.journal import choose_journal
 from deltawave.kernels.journal.gpu import kernels
 from deltawave.kernels.request import Request
 from deltawave.runtime.devices import running_on
+from deltawave.runtime.simulator import SimulatorRuntime
 
 
 @pytest.mark.parametrize(("arch", "state"), [("gfx950", BF16), ("gfx950", F32), ("gfx1201", BF16)], ids=str)
@@ -45,6 +48,20 @@ def test_the_bound_on_shared_memory_holds_for_16_bit_keys():
     request = Request("gdn", 1, 32, 128, 32, ir.BF16)
     spec = choose_journal(request, target, 16, ir.BF16, several=False, keys=ir.BF16)[1]
     assert kernels_of("sm_90", **layer)[0].shared_bytes <= spec.shared_bytes(request)
+
+
+@pytest.mark.parametrize("tokens", [None, 4])
+def test_16_bit_keys_fit_wherever_f32_ones_do(tokens):
+    layer, results = {"heads": (1, 1), "dims": (32, 16), "inputs": BF16, "state": BF16}, []
+    request = Request("gdn", 1, 1, 32, 16, ir.BF16)
+    room = choose_journal(request, HOPPER, 4, ir.BF16, several=bool(tokens))[0].shared_bytes(request)
+    runtime = SimulatorRuntime(replace(HOPPER, shared_bytes=room))
+    runtime.compiles_ahead = False
+    for keys in (F32, BF16):
+        with running_on(runtime):
+            model = Journalled(runtime, slots=1, keys=keys, **layer)
+            results.append([model.decode([0], count) for count in (4, tokens, tokens)])
+    assert all_same_bits(*results)
 
 
 def test_the_simulator_catches_new_keys_that_do_not_wait_for_the_last_reader(simulator, monkeypatch):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import functools
+import itertools
 import math
 from dataclasses import replace
 from typing import NamedTuple
@@ -66,8 +67,10 @@ def choose_journal(
         configs = [_adapted(parse_id(x), recurrence, target) for x in defaults[several]]
     else:
         configs = [parse_id(str(pin))] * (len(_BAND_HEADS) + 1)
-    tilings, blocks = (resolve(recurrence, target, x)[0] for x in configs), _BLOCKS if several else (1,)
-    return tuple(_fitting([JournalSpec(x, depth, block, output, keys) for block in blocks], request) for x in tilings)
+    tilings = (resolve(recurrence, target, x)[0] for x in configs)
+    # Keys that are widened as they arrive need no more room than f32 ones, so their type never changes the block.
+    ways = list(itertools.product(_BLOCKS if several else (1,), (keys, F32)))
+    return tuple(_fitting([JournalSpec(x, depth, output, *way) for way in ways], request) for x in tilings)
 
 
 def band_of(heads: int) -> int:

@@ -92,7 +92,7 @@ class Journal:
         refuse_overlap(pools, pools)
         _check_key_dtype(key_dtype, has_conv)
         if target.is_gpu:  # This refuses a depth that cannot fit.
-            choose_journal(request, target, depth, F32, several=False, keys=FLOATS[key_dtype])
+            choose_journal(request, target, depth, F32, several=False)
         self._records = Records.allocate(request, depth, key_dtype, null_slot, state, conv_state)
 
     @property
@@ -203,7 +203,6 @@ def _plan(job: _Job, records: Records, indices: Any, counts: Any) -> Plan:
     )
     if job != "flush":
         return Plan(call, [((rollback_kernel if job == "rollback" else reset_kernel)(signature, target), rows)])
-    keys = call.views["keys"].dtype
-    spec = choose_journal(request, target, records.depth, F32, several=False, keys=keys)[-1] if target.is_gpu else None
+    spec = choose_journal(request, target, records.depth, F32, several=False)[-1] if target.is_gpu else None
     kernel, per_row = journal_launch("flush", signature, spec, target)
     return Plan(call, [(kernel, per_row * rows)])

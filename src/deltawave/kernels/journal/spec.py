@@ -22,10 +22,11 @@ class JournalSpec:
     tiling: Spec
     """Of the recurrence alone. One workgroup takes its BPV parts in turn, so the conv and the norm go with any."""
     depth: int
+    output: DType
     block: int
     """The tokens that share a pass over the state."""
-    output: DType
     keys: DType
+    """Their type in shared memory: the journal's, which they can be copied in without waiting, or f32."""
 
     @property
     def vectors(self) -> int:

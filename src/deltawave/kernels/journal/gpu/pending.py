@@ -70,7 +70,7 @@ class Pending:
         """Zeros stand in for the records that there is room for, but that do not exist."""
         source: Tensor = getattr(self._records, name)
         capacity, run = self._spec.capacity, math.gcd(size, _COPIED_BYTES // source.dtype.size)
-        copy = Tensor.shared(f"pending_{name}", source.dtype, capacity, size)
+        copy = Tensor.shared(f"pending_{name}", self._spec.keys if name == "keys" else F32, capacity, size)
         for piece in self._lanes.channels(capacity * size // run):
             start = as_value(piece.start, I32) * run
             place, origin = (x.flattened.starting_at(start) for x in (copy, source))
