@@ -56,15 +56,7 @@ class Cycles(Workload):
         return arguments | {"norm": norm and replace(norm, z=norm.z.unflatten(0, rows))}
 
     def journalled(self, config: str | None = None, key_dtype: torch.dtype = torch.float32) -> Arm:
-        steps, request, calls = self.steps, self.request, self._calls
-        layer: dict[str, Any] = {
-            "key_heads": request.key_heads,
-            "kind": request.kind,
-            "conv_state": self._pools.get("taps"),
-        }
-        if key_dtype not in self._journals:
-            self._journals[key_dtype] = Journal(self.state, **layer, depth=steps.depth, key_dtype=key_dtype)
-        journal = self._journals[key_dtype]
+        steps, journal, calls = self.steps, self._journal(key_dtype), self._calls
         rejected = torch.full_like(self.sets[0].slots, steps.tokens - steps.accepted)
 
         def call(number: int) -> Tensor:
@@ -109,6 +101,18 @@ class Cycles(Workload):
     @functools.cached_property
     def _calls(self) -> list[dict[str, Any]]:
         return [self.by_row(number) for number in range(self.count)]
+
+    def _journal(self, key_dtype: torch.dtype) -> Journal:
+        if key_dtype not in self._journals:
+            self._journals[key_dtype] = Journal(
+                self.state,
+                key_heads=self.request.key_heads,
+                kind=self.request.kind,
+                conv_state=self._pools.get("taps"),
+                depth=self.steps.depth,
+                key_dtype=key_dtype,
+            )
+        return self._journals[key_dtype]
 
     def _after(self, numbers: tuple[int, ...]) -> dict[str, Tensor]:
         steps = self.steps
