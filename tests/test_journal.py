@@ -54,10 +54,10 @@ def test_the_measured_size_at_the_default_depth(hardware, kind, state):
 
 @pytest.mark.parametrize("state", [F32, BF16])
 def test_the_measured_defaults_of_every_band_give_the_same_bits(simulator, state):
-    layer, results = {"heads": (1, 1), "dims": (128, 128), "inputs": BF16, "state": state, "depth": 6}, []
+    layer, results = {"heads": (1, 1), "dims": (128, 128), "inputs": BF16, "state": state, "depth": 16}, []
     for one_token, several in zip(*_DEFAULTS[state.itemsize], strict=True):
         model = Journalled(simulator, slots=1, **layer)
-        steps = ((several, 6), (one_token, None), (one_token, None), (several, 5))  # Each kernel folds once.
+        steps = ((several, 15), (one_token, None), (one_token, None), (several, 16))  # Each kernel folds once.
         results.append([*(model.decode([0], tokens, config=config) for config, tokens in steps), model.pools["state"]])
     assert all(all_same_bits(results[0], other) for other in results[1:])
 
