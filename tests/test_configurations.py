@@ -11,11 +11,12 @@ import deltawave as dw
 from deltawave.compiler import ir
 from deltawave.compiler.codegen import compile_kernel, llvm_ir
 from deltawave.dispatch.ids import format_id, parse_id
-from deltawave.dispatch.space import configurations, legal_tiles, resolve
+from deltawave.dispatch.space import configurations, resolve
 from deltawave.kernels.config import Config, Tile
 from deltawave.kernels.knobs import KNOBS
 from deltawave.kernels.launches import decode_launches
 from deltawave.kernels.request import Request
+from deltawave.kernels.spec import legal_tiles
 from deltawave.ops.layer import LayerCall
 
 FUSED = {"conv": 4, "norm": "silu"}

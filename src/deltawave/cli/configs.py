@@ -11,8 +11,9 @@ from deltawave.cli import prefill as of_prefill
 from deltawave.cli.options import GateKind, StateLayout, StateType
 from deltawave.cli.printing import config_entry, print_json
 from deltawave.dispatch.select import check_cpu_pin, choose
-from deltawave.dispatch.space import configurations, legal_tiles
+from deltawave.dispatch.space import configurations
 from deltawave.kernels.config import Config
+from deltawave.kernels.spec import legal_tiles
 
 
 def configs(

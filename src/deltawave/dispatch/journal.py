@@ -13,11 +13,11 @@ from deltawave.compiler.ir import F32, DType
 from deltawave.compiler.targets import Target
 from deltawave.dispatch.ids import parse_id
 from deltawave.dispatch.select import AUTO
-from deltawave.dispatch.space import legal_tiles, resolve
+from deltawave.dispatch.space import resolve
 from deltawave.kernels.config import Config
 from deltawave.kernels.journal.spec import JournalSpec
 from deltawave.kernels.request import Request
-from deltawave.kernels.spec import Spec
+from deltawave.kernels.spec import Spec, legal_tiles
 
 _BAND_HEADS = 128, 1024
 """A call's heads, rows times Hv: up to one for each processor, up to as many as run at once, or more."""

@@ -9,12 +9,12 @@ from dataclasses import dataclass, replace
 
 from deltawave.compiler.targets import Target
 from deltawave.dispatch.ids import CPU_ID, PinRefused, is_chunk_id, parse_chunk_id, parse_id
-from deltawave.dispatch.space import legal_tiles, resolve
+from deltawave.dispatch.space import resolve
 from deltawave.dispatch.table import Band, Case, Table, table_for
 from deltawave.kernels.config import Config, Tile
 from deltawave.kernels.knobs import KNOBS
 from deltawave.kernels.request import Request
-from deltawave.kernels.spec import Spec, refusal
+from deltawave.kernels.spec import Spec, legal_tiles, refusal
 
 AUTO = "auto"
 

@@ -10,7 +10,7 @@ from deltawave.dispatch.ids import PinRefused, format_id
 from deltawave.kernels.config import Config, Tile
 from deltawave.kernels.knobs import KNOBS, without_unread_knobs
 from deltawave.kernels.request import Request
-from deltawave.kernels.spec import TILES, Spec, refusal
+from deltawave.kernels.spec import Spec, refusal
 
 
 def resolve(request: Request, target: Target, config: Config) -> tuple[Spec, list[str]]:
@@ -18,10 +18,6 @@ def resolve(request: Request, target: Target, config: Config) -> tuple[Spec, lis
     if reason := refusal(request, target, config.tile):
         raise PinRefused(f"config {format_id(config)!r}: {reason}")
     return without_unread_knobs(Spec(request, target, config))
-
-
-def legal_tiles(request: Request, target: Target) -> list[Tile]:
-    return [tile for tile in TILES if refusal(request, target, tile) is None]
 
 
 def configurations(request: Request, target: Target, tile: Tile) -> Iterator[Config]:

@@ -65,6 +65,10 @@ def refusal(request: Request, target: Target, tile: Tile) -> str | None:
     return None
 
 
+def legal_tiles(request: Request, target: Target) -> list[Tile]:
+    return [tile for tile in TILES if refusal(request, target, tile) is None]
+
+
 @dataclass(frozen=True)
 class Spec:
     """A configuration applied to a request on a GPU. Counts of rows and columns are per lane."""

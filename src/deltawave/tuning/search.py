@@ -11,11 +11,11 @@ from typing import Any, TypeAlias
 
 from deltawave.compiler.targets import Target
 from deltawave.dispatch.ids import format_id
-from deltawave.dispatch.space import legal_tiles, resolve
+from deltawave.dispatch.space import resolve
 from deltawave.dispatch.table import Band
 from deltawave.kernels.config import Config, Setting, Tile
 from deltawave.kernels.knobs import KNOBS
-from deltawave.kernels.spec import TILE_AXES, Spec
+from deltawave.kernels.spec import TILE_AXES, Spec, legal_tiles
 from deltawave.tuning.shapes import Shape
 
 Times: TypeAlias = Mapping[Config, Sequence[float]]

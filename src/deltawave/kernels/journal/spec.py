@@ -10,7 +10,7 @@ from deltawave.compiler.ir import BF16, F32, DType
 from deltawave.compiler.matrix import SIDE
 from deltawave.kernels.config import Config
 from deltawave.kernels.request import Request
-from deltawave.kernels.spec import TILES, Spec, refusal
+from deltawave.kernels.spec import Spec, legal_tiles
 
 _MAX_MATRIX_KEY_DIM = 256
 _ODD_BYTES = 512
@@ -66,7 +66,7 @@ class JournalSpec:
         WTK is the same for any number of waves, and so are the bits.
         """
         request, target, config = self.tiling.request, self.tiling.target, self.tiling.config
-        tiles = [x for x in TILES if x.waves == config.tile.waves and refusal(request, target, x) is None]
+        tiles = [x for x in legal_tiles(request, target) if x.waves == config.tile.waves]
         by_row = request.layout != "dv"
         row_lanes = max(x.row_lanes for x in tiles) if by_row else config.tile.row_lanes
         knobs = config.knobs | {"interleave_cols": by_row}
