@@ -12,11 +12,11 @@ import json
 import tempfile
 
 import transformers
-from vllm_engine import SHAPES, SIZES, apart, check_layer, choose_engine
+from vllm_models import QWEN, apart, check_layer, choose_engine
 
 
 def save_config(folder):
-    sizes = dict(zip(SIZES, SHAPES["4B"], strict=True)) | {"hidden_size": 64, "intermediate_size": 64, "vocab_size": 64}
+    sizes = QWEN | {"hidden_size": 64, "intermediate_size": 64, "vocab_size": 64}
     config = transformers.Qwen3_5TextConfig(**sizes, architectures=["Qwen3_5ForCausalLM"], dtype="bfloat16")
     config.save_pretrained(folder)
 

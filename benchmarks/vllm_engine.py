@@ -1,155 +1,191 @@
-"""Time vLLM with its own layer and with deltawave's, on one model with random weights. It prints a JSON line for each.
+"""Time vLLM with its own layer and with deltawave's, on models with random weights. It prints a JSON line for each.
 
-Each engine has a process of its own, one after another. The times are of steps in which the whole batch decodes, or
-with --drafts verifies that many n-gram drafts. `requests_that_fit` is vLLM's count, for contexts of 1,024 tokens.
+A case's engines start together, each in a process of its own, and are then timed in turn. The times are medians, of
+steps in which the whole batch decodes, or verifies its n-gram drafts. The default cases need 60 GiB on the GPU.
 
-Usage: python benchmarks/vllm_engine.py [--shape 4B] [--state float32] [--drafts 3] [--engines stock deltawave]
+Usage: python benchmarks/vllm_engine.py [f32] [bf16] [drafts] [kimi] > results.jsonl
 """
 
 import argparse
+import itertools
 import json
-import multiprocessing
-import os
+import statistics
+import sys
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any, NamedTuple
 
 import torch
 import transformers
+from vllm_models import DEVICE, apart, check_layer, choose_engine, model_config, new_process, save_model
 
-_SIZES = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads"
-SIZES = [*_SIZES.split(), "linear_num_key_heads", "linear_num_value_heads", "vocab_size"]
-SHAPES = {
-    "4B": (2560, 9216, 32, 16, 4, 16, 32, 32768),
-    "0.8B": (1024, 3584, 24, 8, 2, 16, 16, 32768),
-    "tiny": (128, 128, 4, 2, 2, 1, 2, 64),
+
+class Case(NamedTuple):
+    family: str
+    state: str
+    drafts: int
+    batches: tuple[int, ...]
+    engines: tuple[str, ...]
+    cache_gib: int
+
+
+CASES = {
+    "f32": Case("qwen", "float32", 0, (1, 16, 128), ("stock", "replayssm", "deltawave"), 12),
+    "bf16": Case("qwen", "bfloat16", 0, (1, 16, 128), ("stock", "replayssm", "deltawave"), 8),
+    "drafts": Case("qwen", "float32", 3, (1, 16, 64), ("stock", "deltawave"), 16),
+    "kimi": Case("kimi", "float32", 0, (1, 16, 128), ("stock", "deltawave"), 12),
 }
-PROMPT, SCORED_ROWS, CONTEXT = 16, 4, 1024
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+PROMPT, CONTEXT = 16, 512
+ACCEPTANCE = [0.85, 0.7, 0.5]
+"""Of each draft. A random model would reject them all, which would spare the journal most of its folds."""
+
+Answers = tuple[list[list[int]], list[list[float]]]
 
 
-def save_model(shape, folder):
-    torch.manual_seed(0)
-    with torch.device(DEVICE):
-        model = transformers.Qwen3_5ForCausalLM(
-            transformers.Qwen3_5TextConfig(**dict(zip(SIZES, SHAPES[shape], strict=True)))
-        )
-    for name, weight in model.named_parameters():
-        if name.endswith("A_log"):
-            weight.data.uniform_(-5, -1)  # A slow decay, so that a wrong state shows.
-    model.bfloat16().save_pretrained(folder)
-
-
-@torch.no_grad()
-def mean_errors(folder, answers):
-    """Of each engine's log probabilities of its own tokens, against transformers in f32."""
-    model, errors = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).to(DEVICE), []
-    for tokens, theirs in ([torch.tensor(x, device=DEVICE) for x in pair] for pair in answers):
-        logits = model(tokens).logits[:, PROMPT - 1 : -1]
-        errors.append(
-            (logits.log_softmax(-1).gather(-1, tokens[:, PROMPT:, None])[..., 0] - theirs).abs().mean().item()
-        )
-    return errors
-
-
-def wall_time(work):
+def wall_time(work: Callable[[], object]) -> float:
     start = time.perf_counter()
     work()
     return time.perf_counter() - start
 
 
-def gpu_time(work):
+def gpu_time(work: Callable[[], object]) -> float:
     """The union of the kernels' intervals."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         work()
-        torch.cuda.synchronize()
     total = reached = 0
-    kernels = (x.time_range for x in profile.events() if x.device_type == torch.autograd.DeviceType.CUDA)
-    for start, end in sorted((x.start, x.end) for x in kernels):
+    kernels = (x for x in profile.profiler.kineto_results.events() if x.device_type() == torch.autograd.DeviceType.CUDA)
+    for start, end in sorted((x.start_ns(), x.end_ns()) for x in kernels):
         total, reached = total + max(end - max(start, reached), 0), max(reached, end)
-    return total / 1e6
+    return total / 1e9
 
 
-def choose_engine(engine):
-    """Before vLLM is imported. It is to run in this process, and leave the standard output to the results."""
-    os.environ |= {"DELTAWAVE_PLUGINS": str(int(engine == "deltawave")), "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
-    os.environ["VLLM_LOGGING_STREAM"] = "ext://sys.stderr"
+# The profiler goes last, since it leaves a process's launches slower.
+CLOCKS = {"wall_ms": wall_time} | ({"gpu_ms": gpu_time} if DEVICE == "cuda" else {})
 
 
-def check_layer(engine, config):
-    is_ours = any("deltawave" in type(x).__module__ for x in config.compilation_config.static_forward_context.values())
-    if is_ours != (engine == "deltawave"):
-        raise RuntimeError("deltawave's layer is not in place; the log says why")
+class Engine:
+    """Each process has one."""
 
+    running: "Engine"
 
-def measure(engine, folder, args):
-    choose_engine(engine)
-    from vllm import LLM, SamplingParams
+    def __init__(self, engine: str, folder: str, case: Case, steps: int, more: dict[str, Any]) -> None:
+        choose_engine(engine)
+        from vllm import LLM
 
-    options = {"max_model_len": CONTEXT, "max_num_seqs": max(args.batches), "mamba_ssm_cache_dtype": args.state}
-    options |= {"skip_tokenizer_init": True, "use_replayssm": engine == "replayssm", "enable_prefix_caching": False}
-    if args.drafts:
-        options["speculative_config"] = {"method": "ngram", "num_speculative_tokens": args.drafts}
-    llm = LLM(folder, **options | args.options)
-    core, config = llm.llm_engine, llm.llm_engine.vllm_config
-    check_layer(engine, config)
+        options = {"max_model_len": CONTEXT, "max_num_seqs": max(case.batches), "mamba_ssm_cache_dtype": case.state}
+        options |= {"skip_tokenizer_init": True, "use_replayssm": engine == "replayssm", "enable_prefix_caching": False}
+        options |= {"kv_cache_memory_bytes": case.cache_gib << 30, "gpu_memory_utilization": 0.1}
+        options["compilation_config"] = {"cudagraph_capture_sizes": [x * (1 + case.drafts) for x in case.batches]}
+        if case.drafts:
+            chance = {"rejection_sample_method": "synthetic", "synthetic_acceptance_rates": ACCEPTANCE}
+            options["speculative_config"] = {"method": "ngram", "num_speculative_tokens": case.drafts} | chance
+        self.llm, self.steps = LLM(folder, **options | more), steps
+        self.config = self.llm.llm_engine.vllm_config
+        check_layer(engine, self.config)
 
-    def prompts(batch):
-        tokens = torch.randint(SHAPES[args.shape][-1], (batch, PROMPT), generator=torch.Generator().manual_seed(0))
-        return [{"prompt_token_ids": row} for row in tokens.tolist()]
+    def requests_that_fit(self) -> float:
+        return round(self.config.cache_config.kv_cache_max_concurrency, 1)
 
-    def sampling(count, **more):
-        return SamplingParams(temperature=0, max_tokens=count, ignore_eos=True, detokenize=False, **more)
+    def answers(self, batch: int) -> Answers:
+        """Each row's tokens, and the log probabilities of the new ones."""
+        outputs = self.llm.generate(self._prompts(batch), self._sampling(self.steps, logprobs=0), use_tqdm=False)
+        new = [x.outputs[0] for x in outputs]
+        tokens = [[*x.prompt_token_ids, *y.token_ids] for x, y in zip(outputs, new, strict=True)]
+        return tokens, [[scores[t].logprob for t, scores in zip(y.token_ids, y.logprobs, strict=True)] for y in new]
 
-    def step_ms(clock, batch):
-        """Of steps in which the whole batch decodes."""
-        names = [core.add_request(str(i), x, sampling(CONTEXT - PROMPT)) for i, x in enumerate(prompts(batch))]
-        started = set()
-        while len(started) < batch:
-            outputs = core.step()
+    def step_ms(self, clock: str, batch: int) -> float:
+        core, sampling = self.llm.llm_engine, self._sampling(CONTEXT - PROMPT)
+        names = [core.add_request(str(i), x, sampling) for i, x in enumerate(self._prompts(batch))]
+        while len(outputs := core.step()) < batch:
             if any(output.finished for output in outputs):
                 raise RuntimeError(f"{batch} requests do not fit in the cache at once")
-            started |= {output.request_id for output in outputs}
-        seconds = min(clock(lambda: [core.step() for _ in range(args.steps)]) for _ in range(3))
+
+        def run(steps: int) -> None:
+            if any(len(core.step()) < batch for _ in range(steps)):
+                raise RuntimeError(f"a step left out some of its {batch} requests")
+            torch.get_device_module(DEVICE).synchronize()
+
+        run(2)
+        seconds = CLOCKS[clock](lambda: run(self.steps))
         core.abort_request(names, internal=True)
-        return round(seconds / args.steps * 1e3, 3)
+        return seconds / self.steps * 1e3
 
-    outputs = llm.generate(prompts(SCORED_ROWS), sampling(args.steps, logprobs=0), use_tqdm=False)
-    tokens = [[*x.prompt_token_ids, *x.outputs[0].token_ids] for x in outputs]
-    logprobs = [
-        [y[t].logprob for t, y in zip(x.outputs[0].token_ids, x.outputs[0].logprobs, strict=True)] for x in outputs
-    ]
-    result = {"engine": engine, "shape": args.shape, "state": args.state, "drafts": args.drafts}
-    result["requests_that_fit"] = round(config.cache_config.kv_cache_max_concurrency, 1)
-    for name, clock in {"wall_ms": wall_time, "gpu_ms": gpu_time}.items():
-        if clock is wall_time or DEVICE == "cuda":
-            result[name] = {batch: step_ms(clock, batch) for batch in args.batches}
-    return result, (tokens, logprobs)
+    def _prompts(self, batch: int) -> list[dict[str, list[int]]]:
+        tokens = torch.randint(
+            self.config.model_config.get_vocab_size(), (batch, PROMPT), generator=torch.manual_seed(0)
+        )
+        return [{"prompt_token_ids": row} for row in tokens.tolist()]
 
+    @staticmethod
+    def _sampling(count: int, **more: Any) -> Any:
+        from vllm import SamplingParams
 
-def apart(function, *args):
-    """In a process of its own, which gives the GPU's memory back."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *args).result()
+        return SamplingParams(temperature=0, max_tokens=count, ignore_eos=True, detokenize=False, **more)
 
 
-def main():
+def start(*args: Any) -> None:
+    Engine.running = Engine(*args)
+
+
+def ask(method: str, *args: object) -> Any:
+    return getattr(Engine.running, method)(*args)
+
+
+def race(name: str, folder: str, args: argparse.Namespace) -> list[tuple[dict[str, Any], Answers]]:
+    case = CASES[name]._replace(**{x: getattr(args, x) for x in ("batches", "engines") if getattr(args, x)})
+    with ExitStack() as stack:
+        processes = {engine: stack.enter_context(new_process()) for engine in case.engines}
+
+        def all_at_once(task: Callable[[str], tuple[Any, ...]]) -> list[Any]:
+            return [x.result() for x in [process.submit(*task(engine)) for engine, process in processes.items()]]
+
+        all_at_once(lambda engine: (start, engine, folder, case, args.steps, args.options))
+        answers = all_at_once(lambda _: (ask, "answers", min(64, max(case.batches))))
+        times = defaultdict(list)
+        for clock, batch, _, engine in itertools.product(CLOCKS, case.batches, range(args.rounds + 1), processes):
+            times[engine, clock, batch].append(processes[engine].submit(ask, "step_ms", clock, batch).result())
+        results = [
+            {"case": name, "engine": engine, "requests_that_fit": count}
+            | {x: {n: round(statistics.median(times[engine, x, n][1:]), 3) for n in case.batches} for x in CLOCKS}
+            for engine, count in zip(processes, all_at_once(lambda _: (ask, "requests_that_fit")), strict=True)
+        ]
+        print("timed", *results, sep="\n", file=sys.stderr)
+    return list(zip(results, answers, strict=True))
+
+
+@torch.no_grad()
+def mean_errors(folder: str, answers: list[Answers]) -> list[float]:
+    """Of each engine's log probabilities of its own tokens, against transformers in f32."""
+    torch.backends.cudnn.allow_tf32 = False
+    model, errors = transformers.AutoModelForCausalLM.from_pretrained(folder).to(DEVICE).float(), []
+    for tokens, theirs in ([torch.tensor(x, device=DEVICE) for x in pair] for pair in answers):
+        logits = torch.cat([model(rows, use_cache=False).logits[:, PROMPT - 1 : -1] for rows in tokens.split(16)])
+        right = logits.log_softmax(-1).gather(-1, tokens[:, PROMPT:, None])[..., 0]
+        errors.append((right - theirs).abs().mean().item())
+    return errors
+
+
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--shape", choices=SHAPES, default="4B")
-    parser.add_argument("--state", choices=["float32", "bfloat16"], default="float32")
-    parser.add_argument("--drafts", type=int, choices=range(8), default=0)
-    parser.add_argument(
-        "--engines", nargs="+", choices=["stock", "replayssm", "deltawave"], default=["stock", "deltawave"]
-    )
-    parser.add_argument("--batches", nargs="+", type=int, default=[1, 16, 128])
-    parser.add_argument("--steps", type=int, choices=range(1, 33), default=32, metavar="1..32")
+    parser.add_argument("cases", nargs="*", default=list(CASES), help=f"of {', '.join(CASES)}; by default all")
+    parser.add_argument("--engines", nargs="+", choices=CASES["f32"].engines)
+    parser.add_argument("--batches", nargs="+", type=int)
+    parser.add_argument("--steps", type=int, choices=range(1, 97), default=64, metavar="1..96")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--tiny", action="store_true", help="take a tiny model, to try the set-up")
     parser.add_argument("--options", type=json.loads, default={}, help="more arguments of vllm.LLM, as JSON")
     args = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder:
-        apart(save_model, args.shape, folder)
-        results, answers = zip(*(apart(measure, engine, folder, args) for engine in args.engines), strict=True)
-        for result, error in zip(results, mean_errors(folder, answers), strict=True):
-            print(json.dumps(result | {"log_probability_error": round(error, 5)}))
+    if unknown := set(args.cases) - set(CASES):
+        parser.error(f"there is no case {', '.join(sorted(unknown))}")
+    for family, names in itertools.groupby(args.cases, lambda name: CASES[name].family):
+        with tempfile.TemporaryDirectory() as folder:
+            apart(save_model, model_config(family, args.tiny), folder)
+            results, answers = zip(*(pair for name in names for pair in race(name, folder, args)), strict=True)
+            for result, error in zip(results, apart(mean_errors, folder, answers), strict=True):
+                print(json.dumps(result | {"log_probability_error": round(error, 5)}), flush=True)
 
 
 if __name__ == "__main__":

@@ -14,30 +14,36 @@ from deltawave.tuning.peers.common import load, require
 from deltawave.tuning.workloads.base import Arm
 from deltawave.tuning.workloads.steps import Steps
 
+VLLM_CONV = "vllm.model_executor.layers.mamba.ops.causal_conv1d"
+
 
 def vllm(work: Steps) -> Arm:
-    """With conv or norm, the engine's three launches; the norm is FLA's, which vLLM has a copy of."""
-    request = work.request
-    require(request.kind == "gdn")
+    require(work.request.kind == "gdn")
     ops = "vllm.third_party.flash_linear_attention.ops.fused_recurrent"
     step = _packed(work, load(ops, "fused_recurrent_gated_delta_rule_packed_decode"))
-    if not request.fused:
-        return Arm(lambda number: step(number, work.sets[number].qkv), tolerance=TOLERANCE)
-    conv = load("vllm.model_executor.layers.mamba.ops.causal_conv1d", "causal_conv1d_update")
-    norm = load("fla.modules.norm.fused_norm_gate", "rms_norm_gated")
-    convolved, gates = torch.empty_like(work.sets[0].qkv), [x.z.flatten(0, 1) for x in work.sets]
-    outputs = work.out.flatten(0, 1)
+    return Arm(with_vllms_conv_and_norm(work, step), tolerance=TOLERANCE)
 
-    def call(number: int) -> Any:
+
+def with_vllms_conv_and_norm(work: Steps, step: Callable[[int, Tensor], Tensor]) -> Callable[[int], Tensor]:
+    """Those of them that the shape has, a launch each, as in its Qwen3.5. `step` takes q|k|v, and fills `work.out`."""
+    request = work.request
+    if not request.fused:
+        return lambda number: step(number, work.sets[number].qkv)
+    conv = load(VLLM_CONV, "causal_conv1d_update")
+    norm = load("vllm.models.qwen3_5.common.fused_gdn_gated_norm", "fused_gdn_gated_rms_norm")
+    convolved, gates, out = torch.empty_like(work.sets[0].qkv), [x.z.flatten(1) for x in work.sets], work.out.flatten(1)
+    sizes = request.value_heads, request.value_dim
+
+    def call(number: int) -> Tensor:
         qkv, slots = work.sets[number].qkv, work.sets[number].slots
         if request.conv:
             qkv = conv(qkv, work.conv_state, work.conv_weight, None, "silu", slots, out=convolved)
-        out = step(number, qkv)
+        step(number, qkv)
         if request.norm:
-            return norm(outputs, gates[number], work.norm_weight, None, work.shape.activation, eps=work.eps)
+            norm(out, gates[number], work.norm_weight, out, work.eps, *sizes, True, work.shape.activation)
         return out
 
-    return Arm(call, tolerance=TOLERANCE)
+    return call
 
 
 def sglang(work: Steps) -> Arm:

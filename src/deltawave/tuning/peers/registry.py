@@ -33,8 +33,6 @@ PEERS: dict[tuple[str, str], Peers] = {
 def peers_of(workload: str, shape: Shape, target: Target) -> Peers:
     if (workload, target.family) != ("cycles", "nvidia"):
         return PEERS.get((workload, target.family), {})
-    return (
-        {**PEERS["steps", "nvidia"], "ReplaySSM": cycles.replay_ssm}
-        if shape.tokens == 1
-        else {"vLLM verify": cycles.vllm_verify}
-    )
+    if shape.tokens > 1:
+        return {"vLLM verify": cycles.vllm_verify}
+    return {**PEERS["steps", "nvidia"], "ReplaySSM": cycles.sglang_replay_ssm, "vLLM ReplaySSM": cycles.vllm_replay_ssm}

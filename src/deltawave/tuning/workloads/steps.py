@@ -54,7 +54,9 @@ class Steps(Workload):
         self.gate = Gate(rate, bias, shape.lower_bound, shape.beta_scale)
         # As the engines hold them: the conv state with its channels contiguous, and KDA's small weights in f32.
         weights = torch.float32 if request.kind == "kda" else torch.bfloat16
-        self.conv_state = self._random(slots if request.conv else 0, CONV_WIDTH - 1, request.channels).mT
+        room = CONV_WIDTH - 2 + shape.tokens  # vLLM keeps the drafts' inputs too, and starts from the last accepted.
+        self.conv_state_with_drafts = self._random(slots if request.conv else 0, room, request.channels).mT
+        self.conv_state = self.conv_state_with_drafts.narrow(-1, shape.accepted - 1, CONV_WIDTH - 1)
         self.conv_weight = 0.5 * self._random(request.channels, CONV_WIDTH).to(weights)
         self.norm_weight = 1 + 0.1 * self._random(request.value_dim).to(weights)
         self.eps = 1e-6
