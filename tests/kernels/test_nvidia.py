@@ -44,8 +44,11 @@ def check(kernels, folder):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_decode(tmp_path, arch, case):
-    check([kernel for band in bands(DECODE, REQUESTS[case], arch) for kernel in planned(*band)], tmp_path)
+@pytest.mark.parametrize("tokens", [1, 4])
+def test_decode(tmp_path, arch, case, tokens):
+    check(
+        [kernel for band in bands(DECODE, REQUESTS[case], arch, tokens=tokens) for kernel in planned(*band)], tmp_path
+    )
 
 
 @pytest.mark.parametrize("band", [2, 1, 0])

@@ -34,7 +34,8 @@ def choose(family: Family[Any], signature: LayerSignature, target: Target, pin: 
             if pin
             else f"token by token, with {family.fallback.name}'s tile, since {objection}"
         )
-        return [choose(family.fallback, signature.several, target, pin)[-1]._replace(limit=None, reason=reason)]
+        *_, choice = choose(family.fallback, signature.several.recurrence, target, pin)
+        return [choice._replace(limit=None, reason=reason)]
     if objection:
         raise refusal(pin, objection) if pin else ValueError(objection)
     space = Space(family, signature, target)

@@ -1,5 +1,7 @@
 """Decode with several tokens in a row, and no journal."""
 
+import functools
+
 import pytest
 import torch
 
@@ -7,6 +9,7 @@ import deltawave as dw
 from deltawave.runtime.devices import running_on
 
 from support.backends import fresh
+from support.kernels import watch_launches
 from support.layers import (
     BF16,
     F32,
@@ -45,6 +48,35 @@ def test_snapshots_in_other_pools_of_another_type_and_layout(backend):
 def test_ragged_rows_with_conv_and_norm(backend, parts):
     call = make_prompts(backend, [1, 2, 2, 7], 9, **parts)
     check(call | {"k": padded(call["k"], before=1, step=2)})
+
+
+@pytest.mark.parametrize("kind", ["gdn", "kda"])
+def test_ragged_rows_with_conv_norm_and_snapshots_are_one_launch(backend, monkeypatch, kind):
+    """Without clusters, a conv state that several workgroups read is stored after them."""
+    runtime, call = fresh(backend), make_prompts(backend, [0, 1, 1, 5], 6, kind, dims=(128, 128), slots=10, **FUSED)
+    call |= {"read_indices": indices(backend, [0, 1, 2]), "write_indices": indices(backend, [0, 3, 4])}
+    call["snapshots"] = dw.Snapshots(
+        indices(backend, [[5, -1], [6, -1], [2, 7]]), indices(backend, [[0, 1]] * 2 + [[3, 1]])
+    )
+    runtime.compiles_ahead, launches = False, watch_launches(runtime, monkeypatch)
+    with running_on(runtime):
+        check(call)
+    assert len(launches) == (1 if runtime.target.max_cluster > 1 else 2)
+
+
+@pytest.mark.grid
+@pytest.mark.parametrize("parts", [{"conv": 3}, {"norm": "silu"}, FUSED], ids=str)
+@pytest.mark.parametrize(
+    "config",
+    ["nw1_wtk4_bpv1", "nw2_wtk4_bpv1+cluster_taps", "nw2_wtk4_bpv1+conv_once+norm_gate_once+out_lds", "nw1_wtk4_bpv2"],
+)
+def test_any_tile_of_the_recurrence_takes_conv_and_norm(gpu_backend, config, parts):
+    call = make_prompts(gpu_backend, [0, 3, 4], 4, "kda", inputs=F32, **parts)
+    check(call, functools.partial(dw.decode, config=config))
+
+
+def test_a_head_too_large_for_one_workgroups_registers(backend):
+    check(make_prompts(backend, [0, 2], 2, heads=(1, 1), dims=(256, 256), **FUSED))
 
 
 def test_a_row_has_the_same_bits_alone_and_in_a_batch(hardware):

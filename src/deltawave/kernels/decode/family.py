@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from deltawave.compiler.targets import AMD_TARGETS, Target
 from deltawave.kernels.config import Config, Setting
@@ -23,6 +24,8 @@ _USUAL_KNOBS: dict[str, Setting] = dict.fromkeys(
     ("interleave_cols", "stream_rows", "conv_once", "out_lds", "cluster_taps", "dpp_reduce"), True
 ) | {"prefetch": "all"}
 _LANE_ELEMENTS = range(16, 129)
+_MAX_HELD_ELEMENTS = 96 * 192
+"""Of a head that one workgroup keeps in its registers, beside the conv state, from token to token."""
 
 
 class DecodeFamily(Family[Spec]):
@@ -32,13 +35,18 @@ class DecodeFamily(Family[Spec]):
     case_fields = "gate", "fused", "state_bits"
 
     def refusal(self, signature: LayerSignature, target: Target, config: Config) -> str | None:
-        return refusal(_request(signature), target, Tile(*config.tile))
+        request = signature.request
+        return refusal(request.recurrence if _is_token_loop(signature) else request, target, Tile(*config.tile))
 
     def spec(self, signature: LayerSignature, target: Target, config: Config) -> Spec:
+        """In a loop over tokens, a tile that does not hold the whole head leaves conv and norm to prefill's passes."""
+        recurrence = Spec(signature.request.recurrence, target, config)
+        if _is_token_loop(signature) and (recurrence.tile.parts > 1 or recurrence.loops_over_rows):
+            return recurrence
         return Spec(_request(signature), target, config)
 
     def case_of(self, signature: LayerSignature) -> str:
-        return super().case_of(signature.recurrence if _takes_passes(signature) else signature)
+        return super().case_of(replace(signature, request=_request(signature)))
 
     def adapt(self, signature: LayerSignature, target: Target, rows: Measured) -> tuple[list[Config], str | None]:
         request, configs = _request(signature), list(rows.configs)
@@ -49,7 +57,9 @@ class DecodeFamily(Family[Spec]):
         if objection := next(filter(None, (_objection(request, target, x) for x in configs)), None):
             configs = _by_footprint(request, target, rows.head_size, configs)
         as_measured = (request.key_dim, request.value_dim) == rows.head_size and request.layout == "dk"
-        if is_lent or not as_measured:
+        is_fused_loop = request.fused and _is_token_loop(signature)
+        configs = [x.but(cluster_taps=True) if is_fused_loop else x for x in configs]
+        if is_lent or not as_measured or is_fused_loop:
             configs = [x.but(**{name: 0 for name, knob in KNOBS.items() if knob.is_occupancy}) for x in configs]
         # A lane's own conv takes registers that the footprint does not count.
         return [x if as_measured else x.but(conv_once=True) for x in configs], objection
@@ -58,15 +68,15 @@ class DecodeFamily(Family[Spec]):
         self, signature: LayerSignature, target: Target, choices: Sequence[Choice], *, dense: bool, processors: int
     ) -> Plan:
         """There is a variant for dense inputs in each band, and a general one. All give the same bits."""
-        has_passes = _takes_passes(signature)
-        launch = functools.partial(passes.token_by_token if has_passes else _one_kernel, target=target)
+        is_loop = _is_token_loop(signature)
+        launch = functools.partial(passes.token_by_token if is_loop else _one_kernel, target=target)
         bands = [functools.partial(launch, signature, choice.spec) for choice in choices]
         # Without conv and norm the general kernel takes any number of tokens, so several need no other.
         general = functools.partial(
             launch, (signature if signature.request.fused else signature.several).general, choices[-1].spec
         )
-        limits = passes.LIMITS if has_passes else ()
-        if not has_passes and signature.tokens == "uniform":
+        limits = passes.LIMITS if is_loop else ()
+        if not is_loop and signature.tokens == "uniform":
             dense, bands = False, [functools.partial(launch, signature.single, choice.spec) for choice in choices]
         return (
             Plan(dict(enumerate(bands)), self.selector(signature, choices, processors), [general], limits)
@@ -86,21 +96,24 @@ class DecodeFamily(Family[Spec]):
         return f"{spec.threads} threads, each with {spec.rows} x {spec.columns} of the state{held}{masked}{second}"
 
     def rounding(self, spec: Spec) -> object:
-        return spec.rounding
+        return spec.request.fused, spec.rounding
 
     def has_bands(self, target: Target) -> bool:
         return target.family == "nvidia"
 
 
-def _takes_passes(signature: LayerSignature) -> bool:
-    """If so, the conv and the norm are prefill's passes, and decode's kernel has only the recurrence."""
+def _is_token_loop(signature: LayerSignature) -> bool:
+    """If so, the call is planned as a prefill that goes token by token."""
     return (
         (signature.request.fused and signature.tokens != "one") or signature.has_snapshots or not signature.pool.loads
     )
 
 
 def _request(signature: LayerSignature) -> Request:
-    return signature.request.recurrence if _takes_passes(signature) else signature.request
+    """What the default tile is chosen for."""
+    request = signature.request
+    is_too_large = request.key_dim * request.value_dim > _MAX_HELD_ELEMENTS
+    return request.recurrence if is_too_large and _is_token_loop(signature) else request
 
 
 def _one_kernel(signature: LayerSignature, spec: Spec | None, target: Target) -> Variant:

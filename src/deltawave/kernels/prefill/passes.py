@@ -27,9 +27,11 @@ _SCALARS: Scalars = {"search_steps": search_steps}
 
 
 def token_by_token(signature: LayerSignature, spec: Spec | None, target: Target) -> Variant:
-    """In f32 throughout: on the CPU, or on a GPU around decode's kernel."""
+    """In f32 throughout: on the CPU, or by decode's kernel. What the spec lacks of conv and norm are passes."""
     if spec is None:
         return _on_cpu(signature, target)
+    if spec.request.fused:
+        return _in_one_kernel(signature.for_any_length({}), spec, target)
     workspace = between_passes(signature, Route.of(signature, chunked=False))
     signature = signature.for_any_length(workspace)
     recurrence = Launch(decode_kernel(_wired(signature), spec), signature.grid_rows * spec.groups_per_row)
@@ -103,6 +105,11 @@ def _with_conv_and_norm(signature: LayerSignature, target: Target, launches: lis
         norm = conv_and_norm.norm_kernel(signature.wired({"raw": _raw(signature)}), target)
         launches = [*launches, Launch(norm, stretches * request.value_heads)]
     return launches
+
+
+def _in_one_kernel(signature: LayerSignature, spec: Spec, target: Target) -> Variant:
+    main = Launch(decode_kernel(signature, spec), signature.grid_rows * spec.groups_per_row)
+    return Variant([main, _final_conv_state(signature, target)] if spec.defers_key_shift else [main])
 
 
 def _on_cpu(signature: LayerSignature, target: Target) -> Variant:

@@ -9,6 +9,7 @@ from deltawave.compiler.control import barrier, cluster_barrier, when
 from deltawave.compiler.ir import F32
 from deltawave.compiler.tensor import Tensor, prefetching
 from deltawave.compiler.values import Index, Mask, Value
+from deltawave.kernels.decode.gpu.conv_state import CarriedConvState
 from deltawave.kernels.decode.gpu.lanes import Lanes, Run, gather, load_runs
 from deltawave.kernels.layer import gate, norm
 from deltawave.kernels.layer.arguments import Head
@@ -43,18 +44,30 @@ class Inputs:
 
     def start_conv(self) -> None:
         """Each thread takes the windows of the channels that it will shift, and with `conv_once` convolves them."""
-        config = self._spec.config
         for name, channel in self._dealt():
             if name in _CONVOLVED:
                 window = Window.of_head(self._head, self._row, name, *channel)
                 self._windows.append((name, window))
-            if config.has("norm_gate_once" if name == "gain" else "conv_once"):
-                value = window.convolve() if name in _CONVOLVED else self._compute(name, *channel)
-                staged = self._staged.setdefault(name, Tensor.shared(name, F32, self._sizes[name]))
-                with when(channel.mask):
-                    staged[channel.start].store(value)
+            if self._is_staged(name):
+                self._stage(name, channel, window.convolve() if name in _CONVOLVED else self._compute(name, *channel))
         if self._staged:
             self._await_readers()
+
+    def carry_conv_state(self) -> CarriedConvState:
+        """For a row of several tokens, before the first."""
+        carried = CarriedConvState(self._head, self._row, (x for x in self._dealt() if x[0] in _CONVOLVED))
+        if self._spec.cluster > 1:
+            cluster_barrier()
+        return carried
+
+    def continue_conv(self, carried: CarriedConvState) -> None:
+        """Only a channel's own thread has its window, so the results always cross shared memory."""
+        for name, channel, value in carried.advance(self._head):
+            self._stage(name, channel, value)
+        for name, channel in self._dealt():
+            if name not in _CONVOLVED and self._is_staged(name):
+                self._stage(name, channel, self._compute(name, *channel))
+        barrier()
 
     def shift_conv_state(self) -> None:
         if not self._staged:
@@ -64,6 +77,14 @@ class Inputs:
                 window.shift()
             elif not self._spec.defers_key_shift:
                 window.shift(self._head.member < 1)
+
+    def _is_staged(self, name: str) -> bool:
+        return self._spec.config.has("norm_gate_once" if name == "gain" else "conv_once")
+
+    def _stage(self, name: str, channel: Run, value: Value) -> None:
+        staged = self._staged.setdefault(name, Tensor.shared(name, F32, self._sizes[name]))
+        with when(channel.mask):
+            staged[channel.start].store(value)
 
     def _await_readers(self) -> None:
         (cluster_barrier if self._spec.cluster > 1 else barrier)()

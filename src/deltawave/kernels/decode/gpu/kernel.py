@@ -6,11 +6,12 @@ import functools
 from collections.abc import Sequence
 from dataclasses import replace
 
-from deltawave.compiler.control import Cell, group_id, loop, pdl_launch_dependents, pdl_wait
+from deltawave.compiler.control import Cell, barrier, group_id, loop, pdl_launch_dependents, pdl_wait
 from deltawave.compiler.ir import Kernel
 from deltawave.compiler.maths import dot, fma
 from deltawave.compiler.trace import Trace
 from deltawave.compiler.values import Value, concat
+from deltawave.kernels.decode.gpu.conv_state import CarriedConvState
 from deltawave.kernels.decode.gpu.inputs import Inputs
 from deltawave.kernels.decode.gpu.lanes import Lanes, Run
 from deltawave.kernels.decode.gpu.outputs import outputs_for
@@ -83,24 +84,38 @@ def _one_token(lanes: Lanes, head: Head, row: Row) -> None:
 
 
 def _many_tokens(lanes: Lanes, head: Head, row: Row) -> None:
-    """The state stays in registers, in f32, from a row's first token to its last."""
-    snapshots = RowSnapshots(head.args, row)
-    row, every_row = snapshots.row, range(lanes.spec.held_rows)
+    """The state stays in registers, in f32, from a row's first token to its last. So does the conv state."""
+    spec, snapshots = lanes.spec, RowSnapshots(head.args, row)
+    row, every_row = snapshots.row, range(spec.held_rows)
     with lanes.each_pass() as runs:
         state = HeldRows(lanes, head, row, runs)
         cells = [Cell(state[i]) for i in every_row]
+        conv = Inputs(lanes, head, row).carry_conv_state() if spec.request.conv else None
+        stored_conv = None if spec.defers_key_shift else conv
         with snapshots.each_segment() as (first, stop):
             with loop(first, stop) as token:
-                _advance_cells(lanes, replace(head, token=token), row, runs, state.batches(), cells)
+                _advance_cells(lanes, replace(head, token=token), row, runs, state.batches(), cells, conv)
             for slot in snapshots.each_due():
                 state.store(every_row, [cell.get() for cell in cells], snapshots.state(slot, head.number))
+                if stored_conv:
+                    stored_conv.store(functools.partial(snapshots.conv_state, slot))
         state.store(every_row, [cell.get() for cell in cells])
+        if stored_conv:
+            stored_conv.store(row.new_conv_state, row.stores)
 
 
 def _advance_cells(
-    lanes: Lanes, head: Head, row: Row, runs: list[Run], batches: list[range], cells: list[Cell]
+    lanes: Lanes,
+    head: Head,
+    row: Row,
+    runs: list[Run],
+    batches: list[range],
+    cells: list[Cell],
+    conv: CarriedConvState | None,
 ) -> None:
-    inputs = Inputs(lanes, head, row)
+    inputs, request = Inputs(lanes, head, row), lanes.spec.request
+    if conv:
+        inputs.continue_conv(conv)
     token, v, outputs = _Token(lanes, head, inputs), inputs.read("v", runs), outputs_for(lanes, head, row, inputs)
     outputs.begin(runs)
     results = []
@@ -110,3 +125,7 @@ def _advance_cells(
             cells[i].set(new)
         results.append(o)
     outputs.put(concat(results))
+    outputs.finish()
+    # The next token reuses the shared memory. The conv's barrier guards the norm's part, and the norm's the conv's.
+    if request.fused and not (request.conv and request.norm and lanes.spec.tile.waves > 1):
+        barrier()
