@@ -22,7 +22,7 @@ def run(folder, name, *flags, **options):
 
 
 def test_the_engines_are_timed(tmp_path):
-    flags = "--shape", "tiny", "--batches", "2", "--steps", "3"
+    flags = "f32", "--tiny", "--engines", "stock", "deltawave", "--batches", "2", "--steps", "3", "--rounds", "1"
     for result in run(tmp_path, "vllm_engine.py", *flags, kv_cache_memory_bytes=10**8):
         assert result["wall_ms"]["2"] > 0
         assert result["log_probability_error"] < 0.02
