@@ -1,4 +1,4 @@
-"""Draw what vllm_engine.py printed: the speed of each engine's steps, over that of vLLM's own layer. It needs matplotlib.
+"""Draw what vllm_engine.py printed: the speed of each engine, over that of vLLM as it comes. It needs matplotlib.
 
 Usage: python benchmarks/vllm_plot.py RESULTS IMAGE
 """
