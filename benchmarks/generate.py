@@ -1,0 +1,223 @@
+"""Time `generate` with the static cache, torch.compile and CUDA graphs, patched and not. It prints JSON lines.
+
+The weights are random, in bf16. The rate is that of the steps, host included; `start_s` is what comes before them.
+All jobs compile at once, each in a process of its own, and then take turns. Together they need about 60 GB of a GPU.
+
+`original` has FLA's recurrent kernel as a custom operator, so that its step is one graph too; `stock` has FLA as it
+comes. Both take their prompt in PyTorch, which spares FLA's autotuning, so their `start_s` is no baseline.
+On the CPU it only tries itself out, without Inductor.
+
+Usage: python benchmarks/generate.py [--shapes 0.8B 4B] [--batches 1 64] [--arms original patched]
+       python benchmarks/generate.py --device cpu --shapes tiny --batches 2
+"""
+
+import argparse
+import contextlib
+import inspect
+import itertools
+import json
+import multiprocessing
+import os
+import re
+import statistics
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+from multiprocessing.connection import Connection, wait
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import transformers
+from torch import Tensor
+
+import deltawave as dw
+
+SIZES = "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads"
+SIZES += "linear_num_key_heads", "linear_num_value_heads", "vocab_size"
+SHAPES = {
+    "0.8B": (1024, 3584, 24, 8, 2, 16, 16, 248320),
+    "4B": (2560, 9216, 32, 16, 4, 16, 32, 248320),
+    "tiny": (64, 64, 4, 2, 1, 1, 2, 256),
+}
+PROMPT, SKIPPED, STEPS, FEW_STEPS, ROUNDS = 16, 4, 96, 32, 3
+"""The skipped steps are those in which a new cache's CUDA graph is recorded."""
+OURS = re.compile(r"(gdn|kda)_(decode|journal)")
+
+
+class Job(NamedTuple):
+    shape: str
+    batch: int
+    arm: str
+
+
+def build(job: Job, device: str) -> Any:
+    config = transformers.Qwen3_5TextConfig(
+        **dict(zip(SIZES, SHAPES[job.shape], strict=True)), tie_word_embeddings=True
+    )
+    torch.manual_seed(0)
+    with torch.device(device):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    for name, weight in model.named_parameters():
+        if name.endswith("dt_bias"):
+            weight.detach().uniform_(-7, -2)  # Slow decays, so that a wrong state shows in the logits.
+    if job.arm == "patched":
+        return dw.patch(model)
+    module = inspect.getmodule(model)
+    module.torch_chunk_gated_delta_rule = inspect.unwrap(module.torch_chunk_gated_delta_rule)
+    if job.arm == "original" and device != "cpu":
+        module.torch_recurrent_gated_delta_rule = fla_as_operator()
+    return model
+
+
+def fla_as_operator() -> Callable[..., tuple[Tensor, Tensor]]:
+    from fla.ops.gated_delta_rule import fused_recurrent_gated_delta_rule
+
+    @torch.library.custom_op("benchmark::fla", mutates_args=())
+    def operator(q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        options = {"initial_state": state, "output_final_state": True, "use_qk_l2norm_in_kernel": True}
+        return fused_recurrent_gated_delta_rule(q, k, v, g=g, beta=beta, **options)
+
+    operator.register_fake(lambda q, k, v, g, beta, state: (v.new_empty(v.shape), state.new_empty(state.shape).float()))
+    # FLA would copy strided inputs itself. Out here, the compiler fuses those copies away.
+    return lambda q, k, v, g, beta, initial_state, **_: operator(
+        *(x.contiguous() for x in (q, k, v, g, beta, initial_state))
+    )
+
+
+def stages(job: Job, device: str) -> Iterator[dict[str, Any]]:
+    """Compile, time and profile."""
+    began, model = time.perf_counter(), build(job, device)
+    text = torch.randint(256, (job.batch, PROMPT + FEW_STEPS), generator=torch.Generator().manual_seed(1)).to(device)
+    config = transformers.CompileConfig(**{"backend": "aot_eager", "mode": None} if device == "cpu" else {})
+    config._compile_all_devices = True
+
+    def generate(tokens: int, processor: Callable[[Tensor, Tensor], Tensor]) -> None:
+        options = {"cache_implementation": "static", "compile_config": config, "logits_processor": [processor]}
+        ids = text[:, :PROMPT]
+        model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=tokens, do_sample=False, **options)
+
+    def around(steps: int, start: Callable[[], object], stop: Callable[[], object]) -> None:
+        def processor(ids: Tensor, scores: Tensor) -> Tensor:
+            if action := {SKIPPED: start, SKIPPED + steps: stop}.get(ids.shape[1] - PROMPT):
+                scores[0, 0].item()
+                action()
+            return scores
+
+        generate(SKIPPED + steps + 1, processor)
+
+    def times() -> tuple[float, float]:
+        marks = [time.perf_counter()]
+        around(STEPS, *[lambda: marks.append(time.perf_counter())] * 2)
+        return marks[1] - marks[0], (marks[2] - marks[1]) / STEPS
+
+    def follow_text(ids: Tensor, scores: Tensor) -> Tensor:
+        """Greedy tokens would part in bf16, so every arm is given the same."""
+        logits.append(scores[:, :256].clone())
+        return torch.zeros_like(scores).scatter_(1, text[:, ids.shape[1], None], 1.0)
+
+    logits: list[Tensor] = []
+    times()  # The longest first, since the cache's length never shrinks.
+    generate(FEW_STEPS, follow_text)
+    yield {"ready_s": time.perf_counter() - began, **compilations(), "logits": torch.stack(logits).cpu().numpy()}
+
+    starts, steps = zip(*(times() for _ in range(ROUNDS)), strict=True)
+    rate = {"tokens_per_s": job.batch / statistics.median(steps), "step_ms": [round(1e3 * x, 3) for x in steps]}
+    yield rate | {"start_s": statistics.median(starts), **compilations()}
+
+    if device != "cpu":
+        profile = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
+        around(FEW_STEPS, profile.start, profile.stop)
+        yield gpu_step(profile.events()) | {"reserved_gb": torch.cuda.max_memory_reserved() / 1e9}
+
+
+def compilations() -> dict[str, int]:
+    """So far. One graph means no recompilation."""
+    counters = torch._dynamo.utils.counters
+    return {
+        "graphs": counters["stats"]["unique_graphs"],
+        "graph_breaks": sum(counters["graph_break"].values()),
+        "cuda_graph_skips": counters["inductor"]["cudagraph_skips"],
+    }
+
+
+def gpu_step(events: list[Any]) -> dict[str, Any]:
+    kernels, us = [x for x in events if x.device_type == torch.autograd.DeviceType.CUDA], Counter()
+    for kernel in kernels:
+        us[kernel.name[:60]] += kernel.time_range.elapsed_us() / FEW_STEPS
+    return {
+        "gpu_step_ms": us.total() / 1e3,
+        "deltawave_share": sum(x for name, x in us.items() if OURS.match(name)) / us.total(),
+        "kernels_per_step": len(kernels) / FEW_STEPS,
+        "cuda_graphs_per_step": sum("GraphLaunch" in x.name for x in events) / FEW_STEPS,
+        "longest_us": {name: round(x) for name, x in us.most_common(5)},
+    }
+
+
+def work(job: Job, device: str, pipe: Connection) -> None:
+    for result in stages(job, device):
+        pipe.send(result)
+        pipe.recv()
+
+
+def show(job: Job, result: dict[str, Any]) -> None:
+    rounded = {name: float(f"{x:.4g}") if isinstance(x, float) else x for name, x in result.items() if name != "logits"}
+    print(json.dumps(job._asdict() | rounded), flush=True)
+
+
+def against(base: dict[str, Any], result: dict[str, Any]) -> dict[str, Any]:
+    """The difference is that of the worst step's logits."""
+    got, want = (x["logits"].reshape(FEW_STEPS, -1) for x in (result, base))
+    difference = float((np.linalg.norm(got - want, axis=1) / np.linalg.norm(want, axis=1)).max())
+    speedup = result["tokens_per_s"] / base["tokens_per_s"]
+    return {"speedup": speedup, "difference": difference, "agrees": difference < 0.1}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--device", default="cuda", choices=["cuda", "cpu"])
+    parser.add_argument("--shapes", nargs="+", default=["0.8B", "4B"], choices=SHAPES)
+    parser.add_argument("--batches", nargs="+", default=[1, 64], type=int)
+    arms = ["original", "patched", "stock"]
+    parser.add_argument("--arms", nargs="+", default=arms[:2], choices=arms, help="the first is the baseline")
+    parser.add_argument("--patience", default=600, type=float, help="seconds, after which a job not ready is dropped")
+    args = parser.parse_args()
+    jobs = list(itertools.starmap(Job, itertools.product(args.shapes, args.batches, args.arms)))
+    for name in ("TORCHINDUCTOR_COMPILE_THREADS", "OMP_NUM_THREADS"):
+        os.environ.setdefault(name, str(max(1, os.cpu_count() // len(jobs))))
+    context, pipes, processes, results = multiprocessing.get_context("spawn"), {}, {}, {}
+    for job in jobs:
+        pipes[job], theirs = context.Pipe()
+        processes[job] = context.Process(target=work, args=(job, args.device, theirs), name=str(job), daemon=True)
+        processes[job].start()
+        theirs.close()
+
+    def receive(job: Job) -> None:
+        with contextlib.suppress(EOFError, OSError):  # Its process has printed why.
+            if pipes[job].poll(args.patience if job in results else 0):
+                show(job, result := pipes[job].recv())
+                results.setdefault(job, {}).update(result)
+                return
+        show(job, {"error": "it failed, or ran out of time"})
+        processes[job].kill()
+        del pipes[job]
+
+    deadline = time.monotonic() + args.patience
+    while waiting := [job for job in pipes if job not in results]:
+        ready = wait([pipes[job] for job in waiting], max(0, deadline - time.monotonic()))
+        for job in (job for job in waiting if not ready or pipes[job] in ready):
+            receive(job)
+    for stage in ("time", "profile")[: 1 + (args.device != "cpu")]:
+        for job in list(pipes):
+            with contextlib.suppress(OSError):
+                pipes[job].send(stage)
+            receive(job)
+            if stage == "time" and job != (base := job._replace(arm=args.arms[0])) and {job, base} <= pipes.keys():
+                show(job, against(results[base], results[job]))
+    for process in processes.values():
+        process.kill()
+    raise SystemExit(int(len(pipes) < len(jobs)))
+
+
+if __name__ == "__main__":
+    main()
