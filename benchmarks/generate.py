@@ -5,7 +5,7 @@ All jobs compile at once, each in a process of its own, and then take turns. Tog
 
 `original` has FLA's recurrent kernel as a custom operator, so that its step is one graph too; `stock` has FLA as it
 comes. Both take their prompt in PyTorch, which spares FLA's autotuning, so their `start_s` is no baseline.
-On the CPU it only tries itself out, without Inductor.
+`journal` is `patch(model, journal=True)`. On the CPU it only tries itself out, without Inductor.
 
 Usage: python benchmarks/generate.py [--shapes 0.8B 4B] [--batches 1 64] [--arms original patched]
        python benchmarks/generate.py --device cpu --shapes tiny --batches 2
@@ -61,8 +61,8 @@ def build(job: Job, device: str) -> Any:
     for name, weight in model.named_parameters():
         if name.endswith("dt_bias"):
             weight.detach().uniform_(-7, -2)  # Slow decays, so that a wrong state shows in the logits.
-    if job.arm == "patched":
-        return dw.patch(model)
+    if job.arm in ("patched", "journal"):
+        return dw.patch(model, journal=job.arm == "journal")
     module = inspect.getmodule(model)
     module.torch_chunk_gated_delta_rule = inspect.unwrap(module.torch_chunk_gated_delta_rule)
     if job.arm == "original" and device != "cpu":
@@ -178,7 +178,7 @@ def main() -> None:
     parser.add_argument("--device", default="cuda", choices=["cuda", "cpu"])
     parser.add_argument("--shapes", nargs="+", default=["0.8B", "4B"], choices=SHAPES)
     parser.add_argument("--batches", nargs="+", default=[1, 64], type=int)
-    arms = ["original", "patched", "stock"]
+    arms = ["original", "patched", "journal", "stock"]
     parser.add_argument("--arms", nargs="+", default=arms[:2], choices=arms, help="the first is the baseline")
     parser.add_argument("--patience", default=600, type=float, help="seconds, after which a job not ready is dropped")
     args = parser.parse_args()

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from deltawave.integrations.transformers.families import Projected
+from deltawave.integrations.transformers.journalled import borrow, loan_of
 from deltawave.ops.decode import decode, run_decode
 from deltawave.ops.operation import Arguments
 from deltawave.ops.parts import Conv, Norm, Snapshots
@@ -25,7 +26,12 @@ def advance(inputs: Projected, weight: Tensor, bias: Tensor | None, norm: Norm |
     """`entry` is the layer's part of the cache, or None."""
     q, k, v, a, b, _, gate = inputs
     (rows, tokens), width = q.shape[:2], weight.shape[1]
-    if not is_started(entry):
+    if (loan := loan_of(entry)) and tokens == 1 and len(loan.recurrent_states[0]) == rows and not entry.record_past:
+        _count(entry, tokens)
+        # Not the journal's own views: as a CUDA graph's input, its conv state would be misaligned, and so not static.
+        conv, state = Conv(loan.conv_states[0][..., 1 - width :], weight, bias), loan.recurrent_states[0]
+        return decode(q, k, v, a, b, state.mT, gate=gate, conv=conv, norm=norm, journal=loan.journal)
+    if is_new := not is_started(entry):
         conv_state, state = _zeros(inputs, weight, rows)
         if entry is not None:
             entry.lazy_initialization(conv_states=conv_state, recurrent_states=state, conv_kernel_size=width)
@@ -35,10 +41,12 @@ def advance(inputs: Projected, weight: Tensor, bias: Tensor | None, norm: Norm |
         if entry.record_past:
             return _advance_recording(inputs, weight, bias, norm, entry)
         conv_state, state, entry.has_previous_state[0] = entry.conv_states[0], entry.recurrent_states[0], True
-        if hasattr(entry, "cumulative_length_linear"):
-            entry.cumulative_length_linear.add_(tokens)
+        _count(entry, tokens)
     conv = Conv(conv_state[..., 1 - width :], weight, bias)
-    return (decode if tokens == 1 else prefill)(q, k, v, a, b, state.mT, gate=gate, conv=conv, norm=norm)
+    out = (decode if tokens == 1 else prefill)(q, k, v, a, b, state.mT, gate=gate, conv=conv, norm=norm)
+    if entry is not None and (is_new or tokens > 1) and not torch.compiler.is_compiling():
+        borrow(entry, inputs, width)
+    return out
 
 
 def advance_packed(inputs: Projected, weight: Tensor, bias: Tensor | None, norm: Norm | None, edges: Tensor) -> Tensor:
@@ -72,7 +80,14 @@ def is_stock_cache(cache: Any, index: int) -> bool:
 
 
 def cached_tensors(entry: Any) -> tuple[Tensor | None, ...]:
-    return () if entry is None else (entry.conv_states[0], entry.recurrent_states[0])
+    """They may be out of date, since this ends no journal."""
+    holder = loan_of(entry) or entry
+    return () if holder is None else (holder.conv_states[0], holder.recurrent_states[0])
+
+
+def _count(entry: Any, tokens: int) -> None:
+    if hasattr(entry, "cumulative_length_linear"):
+        entry.cumulative_length_linear.add_(tokens)
 
 
 def _zeros(inputs: Projected, weight: Tensor, rows: int) -> tuple[Tensor, Tensor]:

@@ -14,12 +14,13 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
-from deltawave.integrations.transformers import releases, trial
+from deltawave.integrations.transformers import journalled, releases, trial
 from deltawave.integrations.transformers.families import FAMILIES
 from deltawave.integrations.transformers.layer import LAST_REASON, NOTICES, forward, give_notice, lasting_reason
 from deltawave.integrations.transformers.ngrams import add_gaps, drop_gaps, is_ngram_layer
 from deltawave.integrations.transformers.packing import keep_apart
 from deltawave.integrations.transformers.stock import is_stock_class
+from deltawave.ops import checks
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
@@ -32,12 +33,14 @@ _SUPPORTED = (
 )
 
 
-def patch(model: _Model) -> _Model:
+def patch(model: _Model, *, journal: bool = False) -> _Model:
     """Make this Hugging Face model's linear-attention layers run on deltawave. It returns the model.
 
     The weights, the cache and every other model stay as they are. Whatever the kernels cannot take, such as a pass that
     needs gradients on a GPU, runs on transformers' own code, with one warning. So does a layer that a newer
     transformers has changed. `patch_status` says which, and why.
+
+    With `journal`, `model.generate` spares a GPU most writes of a large batch's states. That takes more memory.
 
     Example:
         >>> model = dw.patch(transformers.AutoModelForCausalLM.from_pretrained("Qwen/Qwen3.5-4B"))  # doctest: +SKIP
@@ -49,6 +52,12 @@ def patch(model: _Model) -> _Model:
         )
     if objection := releases.objection():
         raise ValueError(objection)
+    checks.instance("journal", journal, bool, optional=False)
+    if journal and not hasattr(model, "generate"):
+        raise ValueError(f"model is a {type(model).__name__}, which has no `generate`; `journal=True` needs one")
+    journalled.unwrap_generate(model)
+    if journal:
+        journalled.wrap_generate(model)
     said: set[str] = set()
     for layer in layers:
         vars(layer).pop(REFUSAL, None)
@@ -75,6 +84,8 @@ def unpatch(model: _Model) -> _Model:
         for name in (NOTICES, LAST_REASON, REFUSAL):
             vars(layer).pop(name, None)
         _change_class(layer, _unpatched)
+    for module in model.modules():
+        journalled.unwrap_generate(module)
     for module in (module for text_model in _text_models(model) for module in text_model.modules()):
         for hooks, with_kwargs in (
             (module._forward_pre_hooks, module._forward_pre_hooks_with_kwargs),
@@ -96,6 +107,7 @@ def warm_up(model: nn.Module, *, assisted: bool = False) -> None:
         raise ValueError("model has no patched layer; it needs `deltawave.patch` first")
     from transformers.cache_utils import Cache, LinearAttentionLayer
 
+    has_journal = any(map(journalled.is_wrapped, model.modules()))
     for layer, recording in ((layer, recording) for layer in layers for recording in range(1 + assisted)):
         entry, weight = LinearAttentionLayer(), layer.conv1d.weight
         cache = Cache(layers=[entry] * (layer.layer_idx + 1))
@@ -104,10 +116,15 @@ def warm_up(model: nn.Module, *, assisted: bool = False) -> None:
         dtype = getattr(getattr(layer, FAMILIES[stock_class(type(layer)).__name__].norm), "weight", weight).dtype
         if recording:
             entry.activate_past_recording()
+        passes = [torch.zeros(2, tokens, layer.hidden_size, dtype=dtype, device=device) for tokens in (2, 1)]
         for kept in range(1 + recording):
             entry.recurrent_states_to_keep = kept
-            for tokens in (2, 1):
-                layer(torch.zeros(2, tokens, layer.hidden_size, dtype=dtype, device=device), cache)
+            for x in passes:
+                layer(x, cache)
+        if has_journal and not recording:
+            with journalled.journalling(least_bytes=0):
+                for x in passes:
+                    layer(x, cache)
 
 
 def check_model(model: object) -> None:

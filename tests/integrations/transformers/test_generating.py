@@ -1,0 +1,193 @@
+"""`generate` with a journal, and in CUDA graphs."""
+
+import copy
+import pickle
+from unittest import mock
+
+import pytest
+import torch
+
+import deltawave as dw
+from deltawave.integrations.transformers import cache, journalled
+from deltawave.runtime.devices import running_on
+
+from support.backends import fresh
+from support.models import VERSION, close, prompts, small_model, transformers
+
+pytestmark = pytest.mark.filterwarnings("error:deltawave leaves")
+CACHE = "past_key_values" if VERSION < (5, 24) else "cache"
+GREEDY = {"max_new_tokens": 20, "do_sample": False, "return_dict_in_generate": True, "output_logits": True}
+"""Long enough for a fold, and for tokens to be pending after it."""
+
+
+@pytest.fixture(autouse=True)
+def _exact_inference(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture
+def anywhere(monkeypatch):
+    monkeypatch.setattr(journalled, "_pays", lambda state, least_bytes: True)
+
+
+def pair(family="qwen3_5", device="cpu", journal=True):
+    theirs = small_model(family, device)
+    return dw.patch(copy.deepcopy(theirs), journal=journal), theirs
+
+
+def generated(model, **options):
+    """The result, and how many calls named a journal."""
+    with mock.patch.object(cache, "decode", wraps=cache.decode) as decode:
+        result = model.generate(**prompts(model.device) | GREEDY | options)
+    return result, sum("journal" in call.kwargs for call in decode.call_args_list)
+
+
+def same(got, want):
+    assert torch.equal(got.sequences, want.sequences)
+    close(torch.stack(got.logits), torch.stack(want.logits))
+    same_entry(got[CACHE].layers[0], want[CACHE].layers[0])
+
+
+def same_entry(got, want):
+    assert (type(got), vars(got).keys()) == (type(want), vars(want).keys())
+    close(got.recurrent_states[0], want.recurrent_states[0])
+    close(got.conv_states[0][..., 1:], want.conv_states[0][..., 1:])
+    assert getattr(got, "cumulative_length_linear", 0) == getattr(want, "cumulative_length_linear", 0)
+
+
+@pytest.mark.parametrize("family", ["qwen3_next", "kimi_linear"])
+def test_every_step_takes_the_journal_and_the_cache_comes_back_whole(hardware, anywhere, family):
+    ours, theirs = pair(family, hardware.device)
+    got, calls = generated(ours)
+    same(got, generated(theirs)[0])
+    assert calls == 2 * 19
+
+
+@pytest.mark.parametrize("spare", [0, 1])
+def test_a_gpu_takes_it_from_a_size_on(simulator, monkeypatch, spare):
+    (ours, theirs), options = pair(), prompts(rows=1, tokens=2) | {"max_new_tokens": 2}
+    monkeypatch.setattr(journalled, "LEAST_BYTES", 4 * 16 * 24 * 4 + spare)
+    got, calls = generated(ours, **options)
+    same(got, generated(theirs, **options)[0])
+    assert calls == (0 if spare else 2)
+
+
+def test_a_cpu_never_takes_it(cpu, monkeypatch):
+    monkeypatch.setattr(journalled, "LEAST_BYTES", 0)
+    assert generated(pair()[0], max_new_tokens=2)[1] == 0
+
+
+def test_beams_drafts_and_the_callers_own_cache_go_without(cpu, anywhere):
+    ours, theirs = pair()
+    ways = [dict, lambda: {"num_beams": 3}, lambda: {CACHE: transformers.DynamicCache(config=ours.config)}]
+    if VERSION >= (5, 25):
+        ways.append(lambda: prompts(rows=1) | {"assistant_model": pair()[0]})
+    for way in ways:
+        (got, calls), (want, _) = (generated(model, max_new_tokens=6, **way()) for model in (ours, theirs))
+        same(got, want)
+        assert bool(calls) == (way is dict)
+
+
+MEDDLING = {
+    "read": lambda entry, model: entry.recurrent_states[0].clone(),
+    "read the conv's": lambda entry, model: entry.conv_states[0][..., 1:].clone(),
+    "replace": lambda entry, model: setattr(entry, "recurrent_states", {0: torch.ones(3, 4, 16, 24)}),
+    "reset": lambda entry, model: entry.reset(),
+    "reorder": lambda entry, model: entry.reorder_cache(torch.tensor([2, 0, 0])),
+    "copy": lambda entry, model: copy.deepcopy(entry),
+    "pickle": lambda entry, model: pickle.loads(pickle.dumps(entry)),
+    "unpatch": lambda entry, model: dw.unpatch(model) and None,
+}
+
+
+@pytest.mark.parametrize("meddle", MEDDLING)
+def test_a_hook_finds_the_cache_up_to_date(cpu, anywhere, meddle):
+    def run(model):
+        def hook(_, args, out):
+            if out[CACHE].get_seq_length() == 23:
+                seen.append(MEDDLING[meddle](out[CACHE].layers[0], model))
+
+        seen = []
+        model.register_forward_hook(hook)
+        return *generated(model, max_new_tokens=6), *seen
+
+    (got, calls, ours), (want, _, theirs) = map(run, pair())
+    same(got, want)
+    assert calls == (6 if meddle == "unpatch" else 8)
+    if theirs is not None:
+        (close if torch.is_tensor(theirs) else same_entry)(ours, theirs)
+
+
+def test_an_interrupted_call_leaves_its_cache_whole(cpu, anywhere):
+    def interrupted(model):
+        def hook(_, args, out):
+            if out[CACHE].get_seq_length() == 23:
+                raise KeyboardInterrupt(out[CACHE].layers[0])
+
+        model.register_forward_hook(hook)
+        with pytest.raises(KeyboardInterrupt) as caught:
+            generated(model)
+        return caught.value.args[0]
+
+    same_entry(*map(interrupted, pair()))
+
+
+def test_the_choice_outlasts_a_copy_and_ends_with_the_patch(cpu, anywhere):
+    model, theirs = pair()
+    twins = [copy.deepcopy(model), pickle.loads(pickle.dumps(model))]
+    model.lm_head.weight.zero_()
+    for twin, undo in zip(twins, (dw.patch, dw.unpatch), strict=True):
+        got, calls = generated(dw.patch(twin, journal=True) if undo is dw.patch else twin, max_new_tokens=2)
+        same(got, generated(theirs, max_new_tokens=2)[0])
+        assert calls == 2
+        assert "generate" not in vars(undo(twin))
+    theirs.generate = own = lambda: None
+    assert dw.unpatch(dw.patch(theirs, journal=True)).generate is own
+    with pytest.raises(ValueError, match="Qwen3_5TextModel, which has no `generate`"):
+        dw.patch(model.model, journal=True)
+    with pytest.raises(TypeError, match="journal"):
+        dw.patch(model, journal="no")
+
+
+def test_after_a_warm_up_no_journal_kernel_is_compiled(hardware, anywhere, monkeypatch):
+    runtime, model = fresh(hardware), pair(device=hardware.device)[0]
+    with running_on(runtime):
+        dw.warm_up(model)
+        monkeypatch.setattr(runtime, "_load", lambda kernel: pytest.fail(f"{kernel.name} was compiled"))
+        assert generated(model, max_new_tokens=2)[1] == 2
+
+
+def test_a_step_is_one_graph_and_all_that_it_writes_can_be_in_a_cuda_graph(cpu, anywhere):
+    def backend(graph, inputs):
+        nodes = graph.graph.find_nodes(op="placeholder")
+        calls = graph.graph.find_nodes(op="call_function", target=torch.ops.deltawave.decode.default)
+        graphs.append((len(calls), [(node, x) for node, x in zip(nodes, inputs, strict=True) if "loan" in node.name]))
+        return graph
+
+    (ours, theirs), graphs = pair(), []
+    config = transformers.CompileConfig(fullgraph=True, backend=backend, mode=None)
+    config._compile_all_devices = True
+    torch.compiler.reset()
+    for _ in range(2):
+        got = ours.generate(**prompts() | GREEDY, cache_implementation="static", compile_config=config)
+        same(got, generated(theirs)[0])
+    [(calls, written)] = graphs
+    assert calls == 2
+    assert any("cursors" in node.name for node, _ in written)
+    assert all(x._dynamo_static_input_type and x.data_ptr() % 16 == 0 for _, x in written)
+
+
+@pytest.mark.parametrize("journal", [False, True])
+def test_steps_replay_one_cuda_graph(cuda, anywhere, journal):
+    (ours, theirs), counters = pair(device=cuda.device, journal=journal), torch._dynamo.utils.counters
+    want = generated(theirs)[0]
+    torch.compiler.reset()
+    counters.clear()
+    replay = torch.cuda.CUDAGraph.replay
+    for _ in range(2):
+        with mock.patch.object(torch.cuda.CUDAGraph, "replay", autospec=True, side_effect=replay) as replays:
+            same(ours.generate(**prompts(cuda.device) | GREEDY, cache_implementation="static"), want)
+    assert replays.call_count == 19
+    assert (counters["stats"]["unique_graphs"], counters["inductor"]["cudagraph_skips"]) == (1, 0)
