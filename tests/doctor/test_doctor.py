@@ -29,7 +29,8 @@ def test_a_system_that_works(hardware, capfd, monkeypatch, tmp_path):
     monkeypatch.setenv("HF_TOKEN", "not for a report")
     status, document, statuses = report(capfd, "--device", hardware.device)
     assert status == 0, document
-    assert {statuses[name] for name in ("system", "torch", "llvm", "device", "linker", "cache", *CALLS)} == {"ok"}
+    assert {statuses[name] for name in ("system", "torch", "llvm", "device", "cache", *CALLS)} == {"ok"}
+    assert statuses["linker"] == "ok" or hardware.target.family == "nvidia"  # Its host may lack what only AMD needs.
     assert document["versions"]["llvmlite"] == metadata.version("llvmlite")
     assert document["checks"]["device"]["facts"]["target"] == hardware.target.name
     assert 0 < document["checks"]["prefill"]["facts"]["errors"]["output"] < 1e-2

@@ -199,6 +199,11 @@ class ChunkSpec:
         return self.target.family == "nvidia" and self.request.kind == "kda" and self.precision == "split"
 
     @property
+    def holds_rate(self) -> bool:
+        """Whether KDA's producers have registers to keep the gate's rate in. If not, each slice waits to derive it."""
+        return self.target.name == "sm_90" and self.request.kind == "kda" and not self.fills_registers
+
+    @property
     def _state_registers(self) -> int:
         return self.tile.row_tiles * SIDE * self.blocks * BLOCK // self.target.wave_size
 

@@ -9,23 +9,20 @@ from deltawave.compiler.control import barrier, cluster_barrier, when
 from deltawave.compiler.ir import F32
 from deltawave.compiler.tensor import Tensor, prefetching
 from deltawave.compiler.values import Index, Mask, Value
-from deltawave.kernels.decode.gpu.conv_state import CarriedConvState
 from deltawave.kernels.decode.gpu.lanes import Lanes, Run, gather, load_runs
 from deltawave.kernels.layer import gate, norm
 from deltawave.kernels.layer.arguments import Head
 from deltawave.kernels.layer.conv import Window, load_input
+from deltawave.kernels.layer.request import Request
 from deltawave.kernels.layer.rows import Row
 
-_CONVOLVED = ("q", "k", "v")
+CONVOLVED = ("q", "k", "v")
 
 
 class Inputs:
     def __init__(self, lanes: Lanes, head: Head, row: Row) -> None:
         self._lanes, self._head, self._row, self._spec = lanes, head, row, lanes.spec
-        request = self._spec.request
-        self._sizes = {"q": request.key_dim, "k": request.key_dim, "v": request.value_dim}
-        self._sizes |= {"decay": request.key_dim} if request.kind == "kda" else {}
-        self._sizes |= {"gain": request.value_dim} if request.norm else {}
+        self._sizes, self._compute = vector_sizes(lanes.spec.request), partial(compute, head, row)
         self._staged: dict[str, Tensor] = {}
         self._windows: list[tuple[str, Window]] = []
 
@@ -39,35 +36,23 @@ class Inputs:
             gate.beta(self._head)
             if "decay" not in self._sizes:
                 gate.decay(self._head)
-            for name, channel in self._dealt():
+            for name, channel in deal(self._lanes, self._sizes):
                 self._compute(name, *channel)
 
     def start_conv(self) -> None:
         """Each thread takes the windows of the channels that it will shift, and with `conv_once` convolves them."""
-        for name, channel in self._dealt():
-            if name in _CONVOLVED:
+        config = self._spec.config
+        for name, channel in deal(self._lanes, self._sizes):
+            if name in CONVOLVED:
                 window = Window.of_head(self._head, self._row, name, *channel)
                 self._windows.append((name, window))
-            if self._is_staged(name):
-                self._stage(name, channel, window.convolve() if name in _CONVOLVED else self._compute(name, *channel))
+            if config.has("norm_gate_once" if name == "gain" else "conv_once"):
+                value = window.convolve() if name in CONVOLVED else self._compute(name, *channel)
+                staged = self._staged.setdefault(name, Tensor.shared(name, F32, self._sizes[name]))
+                with when(channel.mask):
+                    staged[channel.start].store(value)
         if self._staged:
             self._await_readers()
-
-    def carry_conv_state(self) -> CarriedConvState:
-        """For a row of several tokens, before the first."""
-        carried = CarriedConvState(self._head, self._row, (x for x in self._dealt() if x[0] in _CONVOLVED))
-        if self._spec.cluster > 1:
-            cluster_barrier()
-        return carried
-
-    def continue_conv(self, carried: CarriedConvState) -> None:
-        """Only a channel's own thread has its window, so the results always cross shared memory."""
-        for name, channel, value in carried.advance(self._head):
-            self._stage(name, channel, value)
-        for name, channel in self._dealt():
-            if name not in _CONVOLVED and self._is_staged(name):
-                self._stage(name, channel, self._compute(name, *channel))
-        barrier()
 
     def shift_conv_state(self) -> None:
         if not self._staged:
@@ -78,25 +63,25 @@ class Inputs:
             elif not self._spec.defers_key_shift:
                 window.shift(self._head.member < 1)
 
-    def _is_staged(self, name: str) -> bool:
-        return self._spec.config.has("norm_gate_once" if name == "gain" else "conv_once")
-
-    def _stage(self, name: str, channel: Run, value: Value) -> None:
-        staged = self._staged.setdefault(name, Tensor.shared(name, F32, self._sizes[name]))
-        with when(channel.mask):
-            staged[channel.start].store(value)
-
     def _await_readers(self) -> None:
         (cluster_barrier if self._spec.cluster > 1 else barrier)()
 
-    def _dealt(self) -> Iterator[tuple[str, Run]]:
-        """One vector after another across the threads, so that a large workgroup's waves share the work."""
-        dealt = 0
-        for name, size in self._sizes.items():
-            yield from ((name, channel) for channel in self._lanes.channels(size, dealt))
-            dealt += size
 
-    def _compute(self, name: str, start: Index, width: int, mask: Mask) -> Value:
-        if name in _CONVOLVED:
-            return load_input(self._head, self._row, name, start, width, mask)
-        return (gate.decay if name == "decay" else norm.gain)(self._head, start, width, mask)
+def vector_sizes(request: Request) -> dict[str, int]:
+    sizes = {"q": request.key_dim, "k": request.key_dim, "v": request.value_dim}
+    sizes |= {"decay": request.key_dim} if request.kind == "kda" else {}
+    return sizes | ({"gain": request.value_dim} if request.norm else {})
+
+
+def deal(lanes: Lanes, sizes: dict[str, int]) -> Iterator[tuple[str, Run]]:
+    """One vector after another across the threads, so that a large workgroup's waves share the work."""
+    dealt = 0
+    for name, size in sizes.items():
+        yield from ((name, channel) for channel in lanes.channels(size, dealt))
+        dealt += size
+
+
+def compute(head: Head, row: Row, name: str, start: Index, width: int, mask: Mask) -> Value:
+    if name in CONVOLVED:
+        return load_input(head, row, name, start, width, mask)
+    return (gate.decay if name == "decay" else norm.gain)(head, start, width, mask)

@@ -6,15 +6,15 @@ import functools
 from collections.abc import Sequence
 from dataclasses import replace
 
-from deltawave.compiler.control import Cell, barrier, group_id, loop, pdl_launch_dependents, pdl_wait
+from deltawave.compiler.control import Cell, group_id, loop, pdl_launch_dependents, pdl_wait
 from deltawave.compiler.ir import Kernel
 from deltawave.compiler.maths import dot, fma
 from deltawave.compiler.trace import Trace
 from deltawave.compiler.values import Value, concat
-from deltawave.kernels.decode.gpu.conv_state import CarriedConvState
+from deltawave.kernels.decode.gpu.blocks import Blocks, StagedToken
 from deltawave.kernels.decode.gpu.inputs import Inputs
-from deltawave.kernels.decode.gpu.lanes import Lanes, Run
-from deltawave.kernels.decode.gpu.outputs import outputs_for
+from deltawave.kernels.decode.gpu.lanes import Lanes
+from deltawave.kernels.decode.gpu.outputs import Outputs, outputs_for
 from deltawave.kernels.decode.gpu.state import HeldRows, prefetch_state
 from deltawave.kernels.decode.spec import Spec
 from deltawave.kernels.layer.arguments import Head, LayerArguments
@@ -50,11 +50,12 @@ def decode_kernel(signature: LayerSignature, spec: Spec) -> Kernel:
 class _Token:
     """A lane's columns of one token's q, k and decay."""
 
-    def __init__(self, lanes: Lanes, head: Head, inputs: Inputs) -> None:
+    def __init__(self, lanes: Lanes, head: Head, inputs: Inputs | StagedToken) -> None:
         self.lanes = lanes
         self.q, self.k, self.decay = (inputs.read(name, lanes.columns) for name in ("q", "k", "decay"))
         products = (dot(self.q, self.q), dot(self.k, self.k), dot(self.k, self.q))
-        self.step = Step.of(head, *map(lanes.sum_along_row, products))
+        q_q, k_k, k_q = map(lanes.sum_along_row, products)
+        self.step = Step.of(head, q_q, k_k, k_q, inputs.read("b", []) if isinstance(inputs, StagedToken) else None)
 
     def advance(self, rows: Sequence[Value], v: Value) -> tuple[list[Value], Value]:
         """These rows of the state after the token, and their outputs."""
@@ -85,47 +86,36 @@ def _one_token(lanes: Lanes, head: Head, row: Row) -> None:
 
 def _many_tokens(lanes: Lanes, head: Head, row: Row) -> None:
     """The state stays in registers, in f32, from a row's first token to its last. So does the conv state."""
-    spec, snapshots = lanes.spec, RowSnapshots(head.args, row)
-    row, every_row = snapshots.row, range(spec.held_rows)
+    snapshots = RowSnapshots(head.args, row)
+    row, every_row = snapshots.row, range(lanes.spec.held_rows)
     with lanes.each_pass() as runs:
         state = HeldRows(lanes, head, row, runs)
+        blocks = Blocks(lanes, head, row) if lanes.spec.request.fused else None
         cells = [Cell(state[i]) for i in every_row]
-        conv = Inputs(lanes, head, row).carry_conv_state() if spec.request.conv else None
-        stored_conv = None if spec.defers_key_shift else conv
+        advance = functools.partial(_advance_cells, state.batches(), cells)
         with snapshots.each_segment() as (first, stop):
-            with loop(first, stop) as token:
-                _advance_cells(lanes, replace(head, token=token), row, runs, state.batches(), cells, conv)
+            if blocks:
+                with blocks.each_token(first, stop) as staged:
+                    staged.put(runs, advance(_Token(lanes, head, staged), staged.read("v", runs)))
+            else:
+                with loop(first, stop) as token:
+                    inputs = Inputs(lanes, at := replace(head, token=token), row)
+                    (outputs := Outputs(lanes, at, row, inputs)).begin(runs)
+                    outputs.put(advance(_Token(lanes, at, inputs), inputs.read("v", runs)))
             for slot in snapshots.each_due():
                 state.store(every_row, [cell.get() for cell in cells], snapshots.state(slot, head.number))
-                if stored_conv:
-                    stored_conv.store(functools.partial(snapshots.conv_state, slot))
+                if blocks:
+                    blocks.store_conv_state(functools.partial(snapshots.conv_state, slot))
         state.store(every_row, [cell.get() for cell in cells])
-        if stored_conv:
-            stored_conv.store(row.new_conv_state, row.stores)
+        if blocks:
+            blocks.store_conv_state(row.new_conv_state, row.stores)
 
 
-def _advance_cells(
-    lanes: Lanes,
-    head: Head,
-    row: Row,
-    runs: list[Run],
-    batches: list[range],
-    cells: list[Cell],
-    conv: CarriedConvState | None,
-) -> None:
-    inputs, request = Inputs(lanes, head, row), lanes.spec.request
-    if conv:
-        inputs.continue_conv(conv)
-    token, v, outputs = _Token(lanes, head, inputs), inputs.read("v", runs), outputs_for(lanes, head, row, inputs)
-    outputs.begin(runs)
+def _advance_cells(batches: list[range], cells: list[Cell], token: _Token, v: Value) -> Value:
     results = []
     for batch in batches:
         rows, o = token.advance([cells[i].get() for i in batch], v.take(batch))
         for i, new in zip(batch, rows, strict=True):
             cells[i].set(new)
         results.append(o)
-    outputs.put(concat(results))
-    outputs.finish()
-    # The next token reuses the shared memory. The conv's barrier guards the norm's part, and the norm's the conv's.
-    if request.fused and not (request.conv and request.norm and lanes.spec.tile.waves > 1):
-        barrier()
+    return concat(results)

@@ -27,15 +27,10 @@ class Outputs:
         self.runs = runs
 
     def put(self, outputs: Value) -> None:
-        self._store(self.head["out"], self.runs, self.row.result(outputs), self.lanes.leads_team)
+        store_runs(self.head["out"], self.runs, self.row.result(outputs), self.lanes.leads_team)
 
     def finish(self) -> None:
         pass
-
-    @staticmethod
-    def _store(tensor: Tensor, runs: list[Run], values: Value, mask: Mask) -> None:
-        for run, value in zip(runs, values.split(runs[0].width), strict=True):
-            tensor.starting_at(run.start).store(value, mask=mask & run.mask)
 
 
 class NormedInRegisters(Outputs):
@@ -68,19 +63,13 @@ class NormedInSharedMemory(Outputs):
         self.gains = inputs.read("gain", self.channels)
 
     def put(self, outputs: Value) -> None:
-        self._store(self.shared, self.runs, outputs, self.lanes.leads_team)
+        store_runs(self.shared, self.runs, outputs, self.lanes.leads_team)
 
     def finish(self) -> None:
         lanes, wave = self.lanes, self.lanes.spec.target.wave_size
         barrier()
         with when(lanes.spec.threads <= self.size or lanes.wave * wave < self.size):
-            squares = constant(0.0, F32)
-            for first in range(0, self.size, wave):
-                o = self.shared[lanes.lane + first].load(
-                    mask=first + wave <= self.size or lanes.lane < self.size - first
-                )
-                squares = fma(o, o, squares)
-            scale = inverse_rms(lanes.sum_over_wave(squares), self.size)
+            scale = inverse_rms_in_wave(lanes, self.shared, self.size)
             for channel, gain in zip(self.channels, self.gains, strict=True):
                 o = self.shared[channel.start].load(mask=channel.mask)
                 self.head["out"][channel.start].store(self.row.result(o * scale * gain), mask=channel.mask)
@@ -92,3 +81,16 @@ def outputs_for(lanes: Lanes, head: Head, row: Row, inputs: Inputs) -> Outputs:
         return Outputs(lanes, head, row, inputs)
     in_shared_memory = spec.config.has("out_lds") or spec.loops_over_rows
     return (NormedInSharedMemory if in_shared_memory else NormedInRegisters)(lanes, head, row, inputs)
+
+
+def store_runs(tensor: Tensor, runs: list[Run], values: Value, mask: Mask) -> None:
+    for run, value in zip(runs, values.split(runs[0].width), strict=True):
+        tensor.starting_at(run.start).store(value, mask=mask & run.mask)
+
+
+def inverse_rms_in_wave(lanes: Lanes, outputs: Tensor, size: int) -> Value:
+    squares, wave = constant(0.0, F32), lanes.spec.target.wave_size
+    for first in range(0, size, wave):
+        o = outputs[lanes.lane + first].load(mask=first + wave <= size or lanes.lane < size - first)
+        squares = fma(o, o, squares)
+    return inverse_rms(lanes.sum_over_wave(squares), size)

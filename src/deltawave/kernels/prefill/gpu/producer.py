@@ -183,6 +183,7 @@ class Converter(_Producer):
     """For keys that have to be decayed or split. They pass through the registers, eight channels at a time."""
 
     def _start_keys(self, chunk: Chunk, step: Value) -> None:
+        self._held = gate.load_parameters(chunk.head)[:1] if self._spec.holds_rate else []
         self._slice = _Ahead(self._load_slice(chunk, 0))
 
     def _take_keys(self, chunk: Chunk, following: Chunk, step: Value, stage: Stage) -> Pairs:
@@ -198,7 +199,7 @@ class Converter(_Producer):
             if isinstance(pairs, GdnPairs):
                 pairs.add(q, k)
             else:
-                decays = [gate.decay_of(chunk.head, x, *loaded[3 * layout.rows :]) for x in a]
+                decays = [gate.decay_of(chunk.head, x, *self._held, *loaded[3 * layout.rows :]) for x in a]
                 decays = [select(chunk.has(layout.row + i), decay, 1.0) for i, decay in enumerate(decays)]
                 runs = pairs.add([x.to(F32) for x in q], [x.to(F32) for x in k], decays)
                 stage.decay.starting_at(self._first_key(number)).store(runs.decays[0], mask=layout.row == 0)
@@ -211,12 +212,14 @@ class Converter(_Producer):
         return pairs.finish()
 
     def _load_slice(self, chunk: Chunk, number: Index) -> list[Value]:
-        """A lane's rows of q and of k; for KDA, then those of `a`, and the gate's parameters."""
+        """A lane's rows of q and of k; for KDA, then those of `a`, and the gate's other parameters."""
         layout, start, size = self._layout, self._first_key(number), self._spec.request.key_dim
         mask: Mask = size % BLOCK == 0 or start < size
         parts = (chunk[layout.row + i][name] for name in ("qka" if self._is_kda else "qk") for i in range(layout.rows))
         loaded = [part.starting_at(start).load(RUN, mask=mask) for part in parts]
-        return loaded + gate.load_parameters(chunk.head, start, RUN, mask) if self._is_kda else loaded
+        return (
+            loaded + gate.load_parameters(chunk.head, start, RUN, mask)[len(self._held) :] if self._is_kda else loaded
+        )
 
     def _first_key(self, number: Index) -> Value:
         return lane_channel() + number * slice_width()
