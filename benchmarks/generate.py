@@ -183,6 +183,7 @@ def main() -> None:
     parser.add_argument("--patience", default=600, type=float, help="seconds, after which a job not ready is dropped")
     args = parser.parse_args()
     jobs = list(itertools.starmap(Job, itertools.product(args.shapes, args.batches, args.arms)))
+    jobs = [job for job in jobs if job.batch > 1 or job.arm != "journal"]  # One row never takes a journal.
     for name in ("TORCHINDUCTOR_COMPILE_THREADS", "OMP_NUM_THREADS"):
         os.environ.setdefault(name, str(max(1, os.cpu_count() // len(jobs))))
     context, pipes, processes, results = multiprocessing.get_context("spawn"), {}, {}, {}
