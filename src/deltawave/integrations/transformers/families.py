@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
+from deltawave.integrations.transformers import narrow
 from deltawave.integrations.transformers.stock import is_untouched
 from deltawave.ops.parts import Gate
 
@@ -39,7 +40,7 @@ class ModelFamily(NamedTuple):
 
 
 def _each_of(*names: str) -> Callable[[Any, Tensor], Outputs]:
-    return lambda layer, x: {name: getattr(layer, name)(x) for name in names}
+    return lambda layer, x: {name: narrow.project(getattr(layer, name), x) for name in names}
 
 
 def _heads(x: Tensor, size: int) -> Tensor:
@@ -78,7 +79,7 @@ def _kda(
             outputs |= _chain(forget, decay, x, "forget_gate.")
         else:
             outputs["forget_gate"] = forget(x)
-        outputs["b_proj"] = layer.b_proj(x)
+        outputs["b_proj"] = narrow.project(layer.b_proj, x)
         return outputs | _chain(layer, output_gate, x)
 
     def arrange(layer: Any, outputs: Outputs) -> Projected:
@@ -95,7 +96,7 @@ def _kda(
 def _chain(module: Any, names: tuple[str, ...], x: Tensor, prefix: str = "") -> Outputs:
     outputs = {}
     for name in names:
-        outputs[prefix + name] = x = getattr(module, name)(x)
+        outputs[prefix + name] = x = narrow.project(getattr(module, name), x)
     return outputs
 
 

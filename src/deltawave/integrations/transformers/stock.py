@@ -28,6 +28,23 @@ def is_stock_class(kind: type) -> bool:
 
 def is_untouched(module: nn.Module, suffix: str) -> bool:
     """Whether calling it would run the `forward` of transformers' class whose name ends so, and nothing else."""
+    return _is_bare(module) and _is_stock(type(module), suffix)
+
+
+def is_plain_linear(module: Any) -> bool:
+    """Whether calling it would run torch's own product with a plain weight, and nothing else."""
+    if type(module) is not nn.Linear or torch._C._len_torch_function_stack():
+        return False
+    return _is_bare(module) and is_plain(module.weight) and _linear_is_torchs()
+
+
+@torch.compiler.assume_constant_result
+def _linear_is_torchs() -> bool:
+    is_own = getattr(nn.Linear.forward, "__globals__", None) is vars(nn.modules.linear)
+    return is_own and nn.functional.linear is torch._C._nn.linear
+
+
+def _is_bare(module: nn.Module) -> bool:
     hooks: tuple[Any, ...] = (
         module._forward_hooks,
         module._forward_pre_hooks,
@@ -36,7 +53,7 @@ def is_untouched(module: nn.Module, suffix: str) -> bool:
     )
     hooks += every_module._global_forward_hooks, every_module._global_forward_pre_hooks
     hooks += every_module._global_backward_hooks, every_module._global_backward_pre_hooks
-    return not any(map(len, hooks)) and "forward" not in module.__dict__ and _is_stock(type(module), suffix)
+    return not any(map(len, hooks)) and "forward" not in module.__dict__
 
 
 def is_plain(x: Tensor) -> bool:

@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+from deltawave.compiler.ir import BF16
 from deltawave.compiler.targets import AMD_TARGETS, Target
 from deltawave.kernels.config import Config, Setting
 from deltawave.kernels.conv.step import key_shift_kernel
@@ -46,10 +47,15 @@ class DecodeFamily(Family[Spec]):
         return Spec(_request(signature), target, config)
 
     def case_of(self, signature: LayerSignature) -> str:
-        return super().case_of(replace(signature, request=_request(signature)))
+        """Arithmetic bounds a fused loop whatever its state's type, and the 16-bit tiles sum over fewer lanes."""
+        request = _request(signature)
+        request = replace(request, state=BF16) if request.fused and _is_token_loop(signature) else request
+        return super().case_of(replace(signature, request=request))
 
     def adapt(self, signature: LayerSignature, target: Target, rows: Measured) -> tuple[list[Config], str | None]:
         request, configs = _request(signature), list(rows.configs)
+        if is_fused_loop := request.fused and _is_token_loop(signature):
+            configs = [configs[-1].but(cluster_taps=True, interleave_cols=True, stream_rows=True)] * len(configs)
         is_lent = target.family == "amd" and rows.target != target.name
         if is_lent:  # Narrower waves come in greater number, so that a lane's load stays.
             factor = AMD_TARGETS[rows.target].wave_size // target.wave_size
@@ -57,8 +63,6 @@ class DecodeFamily(Family[Spec]):
         if objection := next(filter(None, (_objection(request, target, x) for x in configs)), None):
             configs = _by_footprint(request, target, rows.head_size, configs)
         as_measured = (request.key_dim, request.value_dim) == rows.head_size and request.layout == "dk"
-        is_fused_loop = request.fused and _is_token_loop(signature)
-        configs = [x.but(cluster_taps=True) if is_fused_loop else x for x in configs]
         if is_lent or not as_measured or is_fused_loop:
             configs = [x.but(**{name: 0 for name, knob in KNOBS.items() if knob.is_occupancy}) for x in configs]
         # A lane's own conv takes registers that the footprint does not count.
