@@ -1,6 +1,7 @@
 """`generate` with a journal, and in CUDA graphs."""
 
 import copy
+import inspect
 import pickle
 from unittest import mock
 
@@ -149,6 +150,41 @@ def test_the_choice_outlasts_a_copy_and_ends_with_the_patch(cpu, anywhere):
         dw.patch(model.model, journal=True)
     with pytest.raises(TypeError, match="journal"):
         dw.patch(model, journal="no")
+
+
+def test_generate_keeps_its_signature_and_pickles_alone(cpu, anywhere):
+    ours, theirs = pair()
+    assert inspect.signature(ours.generate).parameters.keys() == inspect.signature(theirs.generate).parameters.keys()
+    assert ours.generate.__doc__ == theirs.generate.__doc__
+    options = prompts() | GREEDY | {"max_new_tokens": 2}
+    same(pickle.loads(pickle.dumps(ours.generate))(**options), theirs.generate(**options))
+
+
+def test_the_choice_is_made_and_undone_through_a_wrapper(cpu):
+    model = pair()[0]
+    wrapper = torch.compile(model, backend="eager")
+    for undo in (dw.patch, dw.unpatch):
+        dw.patch(wrapper, journal=True)
+        assert journalled.is_wrapped(model)
+        undo(wrapper)
+        assert "generate" not in vars(model)
+
+
+def test_a_cache_that_a_logits_processor_continues_goes_without(cpu, anywhere):
+    def run(model):
+        def processor(ids, scores):
+            for tokens in (2, 1):
+                other(ids[:, -tokens:], **{CACHE: own})
+            seen.append(state.clone())
+            return scores
+
+        own, seen = other(**prompts())[CACHE], []
+        state = own.layers[0].recurrent_states[0]
+        generated(model, max_new_tokens=2, logits_processor=[processor])
+        return torch.stack(seen)
+
+    other = pair(journal=False)[0]
+    close(*map(run, pair()))
 
 
 def test_after_a_warm_up_no_journal_kernel_is_compiled(hardware, anywhere, monkeypatch):

@@ -31,6 +31,7 @@ def advance(inputs: Projected, weight: Tensor, bias: Tensor | None, norm: Norm |
         # Not the journal's own views: as a CUDA graph's input, its conv state would be misaligned, and so not static.
         conv, state = Conv(loan.conv_states[0][..., 1 - width :], weight, bias), loan.recurrent_states[0]
         return decode(q, k, v, a, b, state.mT, gate=gate, conv=conv, norm=norm, journal=loan.journal)
+    is_first = not is_started(entry) or not entry.has_previous_state[0]
     if is_new := not is_started(entry):
         conv_state, state = _zeros(inputs, weight, rows)
         if entry is not None:
@@ -45,7 +46,7 @@ def advance(inputs: Projected, weight: Tensor, bias: Tensor | None, norm: Norm |
     conv = Conv(conv_state[..., 1 - width :], weight, bias)
     out = (decode if tokens == 1 else prefill)(q, k, v, a, b, state.mT, gate=gate, conv=conv, norm=norm)
     if entry is not None and (is_new or tokens > 1) and not torch.compiler.is_compiling():
-        borrow(entry, inputs, width)
+        borrow(entry, inputs, width, is_first)
     return out
 
 

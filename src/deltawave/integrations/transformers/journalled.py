@@ -45,15 +45,25 @@ class _Span(NamedTuple):
 _span: ContextVar[_Span | None] = ContextVar("span", default=None)
 
 
+def owner_of_generate(model: nn.Module) -> nn.Module | None:
+    """A wrapper, such as torch.compile's, only passes the name on."""
+    owners = (x for x in model.modules() if "generate" in vars(x) or hasattr(type(x), "generate"))
+    return next(owners, None) if hasattr(model, "generate") else None
+
+
 def wrap_generate(model: Any) -> None:
-    model.generate = functools.partial(_generate, model.generate)
+    # Not the bound method, which may unpickle as this very wrapper.
+    inner = vars(model).get("generate") or functools.partial(type(model).generate, model)
+    wrapper = functools.partial(_generate, inner)
+    vars(wrapper).update(__wrapped__=inner, __name__="generate", __doc__=model.generate.__doc__)
+    model.generate = wrapper
 
 
 def unwrap_generate(model: nn.Module) -> None:
-    if is_wrapped(model):
-        [inner] = vars(model).pop("generate").args
-        if inner != model.generate:  # It was the instance's own.
-            model.generate = inner
+    for module in filter(is_wrapped, model.modules()):
+        [inner] = vars(module).pop("generate").args
+        if getattr(inner, "func", inner) is not getattr(type(module), "generate", None):  # It was the instance's own.
+            module.generate = inner
 
 
 def is_wrapped(model: nn.Module) -> bool:
@@ -75,9 +85,11 @@ def loan_of(entry: Any) -> Loan | None:
     return getattr(entry, _LOAN, None)
 
 
-def borrow(entry: Any, inputs: Projected, width: int) -> None:
+def borrow(entry: Any, inputs: Projected, width: int, is_first: bool) -> None:
     """After an eager prompt, so that a compiled step meets the journal from the first."""
     if (span := _span.get()) is None or entry.number_of_states != 1:  # The model reads any other states in each step.
+        return
+    if not is_first and entry not in span.entries:  # A cache from before this call, which a hook is continuing.
         return
     conv_state, state = entry.conv_states[0][..., 1 - width :], entry.recurrent_states[0].mT
     if not _pays(state, span.least_bytes):

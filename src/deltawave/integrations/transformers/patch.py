@@ -53,11 +53,12 @@ def patch(model: _Model, *, journal: bool = False) -> _Model:
     if objection := releases.objection():
         raise ValueError(objection)
     checks.instance("journal", journal, bool, optional=False)
-    if journal and not hasattr(model, "generate"):
+    owner = journalled.owner_of_generate(model)
+    if journal and owner is None:
         raise ValueError(f"model is a {type(model).__name__}, which has no `generate`; `journal=True` needs one")
     journalled.unwrap_generate(model)
     if journal:
-        journalled.wrap_generate(model)
+        journalled.wrap_generate(owner)
     said: set[str] = set()
     for layer in layers:
         vars(layer).pop(REFUSAL, None)
@@ -84,8 +85,7 @@ def unpatch(model: _Model) -> _Model:
         for name in (NOTICES, LAST_REASON, REFUSAL):
             vars(layer).pop(name, None)
         _change_class(layer, _unpatched)
-    for module in model.modules():
-        journalled.unwrap_generate(module)
+    journalled.unwrap_generate(model)
     for module in (module for text_model in _text_models(model) for module in text_model.modules()):
         for hooks, with_kwargs in (
             (module._forward_pre_hooks, module._forward_pre_hooks_with_kwargs),
@@ -122,6 +122,7 @@ def warm_up(model: nn.Module, *, assisted: bool = False) -> None:
             for x in passes:
                 layer(x, cache)
         if has_journal and not recording:
+            entry.reset()  # A journal starts only with a sequence.
             with journalled.journalling(least_bytes=0):
                 for x in passes:
                     layer(x, cache)
