@@ -43,8 +43,9 @@ def cores(batch: int) -> dict[str, float]:
 
     ours = work.arms(None)
     arms = {"journal": ours["us"], "plain": ours["us_without_journal"]}
-    with suppress(Unavailable):
-        arms |= {"vLLM": gpu.vllm(work), "vLLM ReplaySSM": cycles.vllm_replay_ssm(work)}
+    for name, make in {"vLLM": gpu.vllm, "vLLM ReplaySSM": cycles.vllm_replay_ssm}.items():
+        with suppress(Unavailable):
+            arms[name] = make(work)
     for arm in arms.values():
         work.check(arm)
 

@@ -32,9 +32,10 @@ class Case(NamedTuple):
     cache_gib: int
 
 
+ENGINES = "stock", "replayssm", "deltawave"
 CASES = {
-    "f32": Case("qwen", "float32", 0, (1, 16, 128), ("stock", "replayssm", "deltawave"), 12),
-    "bf16": Case("qwen", "bfloat16", 0, (1, 16, 128), ("stock", "replayssm", "deltawave"), 8),
+    "f32": Case("qwen", "float32", 0, (1, 16, 128), ENGINES, 12),
+    "bf16": Case("qwen", "bfloat16", 0, (1, 16, 128), ENGINES, 8),
     "drafts": Case("qwen", "float32", 3, (1, 16, 64), ("stock", "deltawave"), 16),
     "kimi": Case("kimi", "float32", 0, (1, 16, 128), ("stock", "deltawave"), 12),
 }
@@ -135,9 +136,9 @@ def ask(method: str, *args: object) -> Any:
 
 
 def race(name: str, folder: str, args: argparse.Namespace) -> list[tuple[dict[str, Any], Answers]]:
-    case = CASES[name]._replace(**{x: getattr(args, x) for x in ("batches", "engines") if getattr(args, x)})
+    case = CASES[name]._replace(batches=args.batches or CASES[name].batches)
     with ExitStack() as stack:
-        processes = {engine: stack.enter_context(new_process()) for engine in case.engines}
+        processes = {engine: stack.enter_context(new_process()) for engine in case.engines if engine in args.engines}
 
         def all_at_once(task: Callable[[str], tuple[Any, ...]]) -> list[Any]:
             return [x.result() for x in [process.submit(*task(engine)) for engine, process in processes.items()]]
@@ -145,11 +146,11 @@ def race(name: str, folder: str, args: argparse.Namespace) -> list[tuple[dict[st
         all_at_once(lambda engine: (start, engine, folder, case, args.steps, args.options))
         answers = all_at_once(lambda _: (ask, "answers", min(64, max(case.batches))))
         times = defaultdict(list)
-        for clock, batch, _, engine in itertools.product(CLOCKS, case.batches, range(args.rounds + 1), processes):
+        for clock, batch, _, engine in itertools.product(CLOCKS, case.batches, range(args.rounds), processes):
             times[engine, clock, batch].append(processes[engine].submit(ask, "step_ms", clock, batch).result())
         results = [
             {"case": name, "engine": engine, "requests_that_fit": count}
-            | {x: {n: round(statistics.median(times[engine, x, n][1:]), 3) for n in case.batches} for x in CLOCKS}
+            | {x: {n: round(statistics.median(times[engine, x, n]), 3) for n in case.batches} for x in CLOCKS}
             for engine, count in zip(processes, all_at_once(lambda _: (ask, "requests_that_fit")), strict=True)
         ]
         print("timed", *results, sep="\n", file=sys.stderr)
@@ -171,7 +172,7 @@ def mean_errors(folder: str, answers: list[Answers]) -> list[float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("cases", nargs="*", default=list(CASES), help=f"of {', '.join(CASES)}; by default all")
-    parser.add_argument("--engines", nargs="+", choices=CASES["f32"].engines)
+    parser.add_argument("--engines", nargs="+", choices=ENGINES, default=ENGINES, help="of those that a case has")
     parser.add_argument("--batches", nargs="+", type=int)
     parser.add_argument("--steps", type=int, choices=range(1, 97), default=64, metavar="1..96")
     parser.add_argument("--rounds", type=int, default=3)
