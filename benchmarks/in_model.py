@@ -2,6 +2,7 @@
 
 A layer is a norm, a projection, the core and a projection. A graph of them is timed as `deltawave bench --journal`
 times its calls, and the time of a graph without cores is taken off. vLLM's kernels are timed if it is installed.
+It checks no result; `deltawave bench --journal --conv --norm` checks the same arms.
 
 Usage: python benchmarks/in_model.py [BATCH ...]
 """
@@ -46,8 +47,6 @@ def cores(batch: int) -> dict[str, float]:
     for name, make in {"vLLM": gpu.vllm, "vLLM ReplaySSM": cycles.vllm_replay_ssm}.items():
         with suppress(Unavailable):
             arms[name] = make(work)
-    for arm in arms.values():
-        work.check(arm)
 
     def between_projections(core: Arm) -> Arm:
         def call(number: int) -> torch.Tensor:
