@@ -30,7 +30,8 @@ def test_a_system_that_works(hardware, capfd, monkeypatch, tmp_path):
     status, document, statuses = report(capfd, "--device", hardware.device)
     assert status == 0, document
     assert {statuses[name] for name in ("system", "torch", "llvm", "device", "cache", *CALLS)} == {"ok"}
-    assert statuses["linker"] == "ok" or hardware.target.family == "nvidia"  # Its host may lack what only AMD needs.
+    # An NVIDIA GPU's host may lack what only AMD needs.
+    assert statuses["linker"] in (("ok", "unused") if hardware.target.family == "nvidia" else ("ok",))
     assert document["versions"]["llvmlite"] == metadata.version("llvmlite")
     assert document["checks"]["device"]["facts"]["target"] == hardware.target.name
     assert 0 < document["checks"]["prefill"]["facts"]["errors"]["output"] < 1e-2
