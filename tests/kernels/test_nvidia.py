@@ -22,8 +22,8 @@ CHUNKED = {
     "redo": ("many", "row_split"),
     "many": ("many", "row_single"),
     "few": ("few", "row_single"),
-    "pieces": ("long", "piece_single"),
-    "summaries": ("long", "summary_single"),
+    "lead": ("long", "lead_single"),
+    "rest": ("long", "rest_single"),
 }
 
 pytestmark = [needs_ptxas, pytest.mark.grid, pytest.mark.parametrize("arch", SHARED_KIB)]
@@ -63,8 +63,8 @@ def test_journal(tmp_path, arch, case, tokens, band):
 @pytest.mark.parametrize("job", CHUNKED)
 @pytest.mark.parametrize("case", ["kda-fused-32", "gdn-fused-32", "kda-plain-32", "gdn-plain-32"])
 def test_prefill(tmp_path, arch, case, job):
-    """The summaries bring the chain with them, and the passes for the conv and the norm."""
+    """The small kernels go with the first of their call."""
     (size, suffix), request = CHUNKED[job], replace(REQUESTS[case], key_heads=4, value_heads=8)
     (band,) = (band for band in bands(PREFILL, request, arch) if band[2].limit == size)
-    wanted = (suffix, "chain", "conv", "norm") if job == "summaries" else suffix
+    wanted = (suffix, "chain", "commit", "conv", "norm") if job in ("lead", "few") else suffix
     check([kernel for kernel in planned(*band) if kernel.name.endswith(wanted)], tmp_path)

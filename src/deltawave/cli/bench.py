@@ -15,15 +15,26 @@ import typer
 
 from deltawave.cli import options
 from deltawave.cli.groups import FamilyFlags
-from deltawave.cli.options import GateKind, StateLayout, StateType
+from deltawave.cli.options import Decays, GateKind, StateLayout, StateType
 from deltawave.cli.printing import print_json, print_table, progress_bar
 from deltawave.compiler.ir import DType
 from deltawave.tuning.plot import claim_plot, plot
-from deltawave.tuning.shapes import BATCHES, MODELS, STATES, SUITE_BATCHES, SUITES, Shape, expand, heads_of, layer
+from deltawave.tuning.shapes import (
+    BATCHES,
+    MODELS,
+    STATES,
+    SUITE_BATCHES,
+    SUITES,
+    Shape,
+    expand,
+    heads_of,
+    layer,
+    tokens_of,
+)
 
 _PRESETS = {name: [shape] for name, shape in MODELS.items()} | SUITES
 _CPU_BATCHES = 1, 16
-_GPU_PROMPTS, _CPU_PROMPTS = ((1, 8192), (8, 1024), (1, 512)), ((1, 1024),)
+_GPU_PROMPTS, _CPU_PROMPTS = ("1x8192", "8x1024", "1x512"), ("1x1024",)
 
 
 def bench(
@@ -58,8 +69,13 @@ def bench(
         list[str] | None,
         typer.Option(
             metavar="ROWSxTOKENS",
-            help="With --prefill or --train; may be repeated. By default 1x8192, 8x1024 and 1x512, or on a CPU 1x1024.",
+            help="With --prefill or --train; may be repeated. 64x10-2000 is a ragged batch, of rows from 10 to 2000 "
+            "tokens. By default 1x8192, 8x1024 and 1x512, or on a CPU 1x1024.",
         ),
+    ] = None,
+    decays: Annotated[
+        Decays | None,
+        typer.Option(help="Of those prompts: about -0.001 (slow), -0.8 (fast) or, by default, spread between them."),
     ] = None,
     tokens: options.Tokens = None,
     accepted: Annotated[int | None, typer.Option(min=1, help="Of those, how many stay. By default all.")] = None,
@@ -70,7 +86,7 @@ def bench(
         raise ValueError("--train takes no family, --config, --state, --batch or --plot; --prompts gives its sizes")
     kernels = FamilyFlags(prefill=True) if train else kernels  # That is its forward pass.
     family, counts = kernels.chosen, kernels.journal_sizes(tokens, depth)
-    kernels.only_for(lambda family: family.workload == "prompts", {"--prompts": prompts})
+    kernels.only_for(lambda family: family.workload == "prompts", {"--prompts": prompts, "--decays": decays})
     kernels.only_for(lambda family: family.workload != "prompts", {"--batch": batch})
     kernels.only_for(lambda family: family.workload == "cycles", {"--accepted": accepted})
     kernels.only_for(lambda family: family.workload == "steps", {"--plot": plot_path})
@@ -91,10 +107,9 @@ def bench(
     operation, work = ("training", "training") if train else (family.name, family.workload)
     runtime, workload, states = open_device(device), WORKLOADS[work], [DType(x.value) for x in state or ()]
     if family.workload == "prompts":
-        each = sizes or (_GPU_PROMPTS if runtime.target.is_gpu else _CPU_PROMPTS)
-        shapes = expand(
-            [replace(x, batch=rows, tokens=n) for x in layers for rows, n in each], states or [DType.F32], ()
-        )
+        each = sizes or list(map(_prompts, _GPU_PROMPTS if runtime.target.is_gpu else _CPU_PROMPTS))
+        sized = [replace(x, **size, decays=(decays or Decays.MIXED).value) for x in layers for size in each]
+        shapes = expand(sized, states or [DType.F32], ())
     else:
         shapes = expand(layers, states or STATES, batch or _batches(preset, runtime.target.is_gpu))
     for shape in shapes:
@@ -111,11 +126,15 @@ def bench(
         plot(results, f"{family.name.capitalize()} on {runtime.name}", image)
 
 
-def _prompts(text: str) -> tuple[int, int]:
-    match = re.fullmatch(r"\s*([0-9]{1,9})\s*[xX]\s*([0-9]{1,9})\s*", text)
-    if match is None or not int(match[1]) or not int(match[2]):
-        raise ValueError(f"--prompts is {text!r}; it needs rows and tokens, such as 8x1024")
-    return int(match[1]), int(match[2])
+def _prompts(text: str) -> dict[str, Any]:
+    """The fields of a `Shape`."""
+    match = re.fullmatch(r"\s*([0-9]{1,9})\s*[xX]\s*(?:([0-9]{1,9})\s*-\s*)?([0-9]{1,9})\s*", text)
+    if match is None or not all(int(x) for x in match.groups("1")):
+        raise ValueError(f"--prompts is {text!r}; it needs rows and tokens, such as 8x1024 or 64x10-2000")
+    rows, shortest, longest = int(match[1]), int(match[2] or 0), int(match[3])
+    if shortest and (rows < 2 or shortest >= longest):
+        raise ValueError(f"--prompts is {text!r}; a ragged batch needs two rows or more, and the shorter length first")
+    return {"batch": rows, "tokens": longest, "shortest": shortest or None}
 
 
 def _batches(presets: list[str] | None, is_gpu: bool) -> Sequence[int]:
@@ -166,7 +185,9 @@ def _cells(result: dict[str, Any], columns: Mapping[str, str]) -> dict[str, str]
     return {
         "case": result["case"],
         "heads": heads_of(result["heads"], result["dims"]),
-        **{name: str(result.get(name, "-")) for name in ("batch", "rows", "tokens", "accepted", "depth")},
+        **{name: str(result.get(name, "-")) for name in ("batch", "rows")},
+        "tokens": tokens_of(result.get("shortest"), result["tokens"]) if "tokens" in result else "-",
+        **{name: str(result.get(name, "-")) for name in ("decays", "accepted", "depth")},
         "time": time(result["us"]),
         "GB/s": f"{result['gb_per_s']:.0f}" if "gb_per_s" in result else "-",
         **{heading: time(result[field]) for field, heading in columns.items()},

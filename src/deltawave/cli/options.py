@@ -25,6 +25,12 @@ class StateType(StrEnum):
     F32 = "f32"
 
 
+class Decays(StrEnum):
+    MIXED = "mixed"
+    SLOW = "slow"
+    FAST = "fast"
+
+
 class StateLayout(StrEnum):
     DK = "dk"
     DV = "dv"

@@ -44,7 +44,7 @@ def _block(generator: Callable[_P, Iterator[_T]]) -> Callable[_P, _Block[_T]]:
 
 
 def thread_id() -> Value:
-    return emit("thread_id", (), I32)
+    return Value(fresh) if (fresh := current().fresh_thread) else emit("thread_id", (), I32)
 
 
 def wave_id() -> Value:
@@ -124,7 +124,15 @@ def barrier() -> None:
 
 def handover(*, fills_tiles: bool = False) -> None:
     """A `barrier` that each role reaches at a place of its own. One that has stored to a `SharedTile` must say so."""
-    emit("handover", attr=fills_tiles)
+    if fills_tiles:
+        publish_tiles()
+    emit("handover")
+
+
+def publish_tiles() -> None:
+    """`wgmma` reads shared memory by another path than the one that wrote it, so a proxy fence must come between."""
+    if current().target.matrix == "wgmma":
+        emit("proxy_fence")
 
 
 def wave_barrier() -> None:
@@ -143,6 +151,11 @@ def await_copies() -> None:
         emit("await_copies")
 
 
+def set_registers(count: int) -> None:
+    """`setmaxnreg`, at the start of a role of whole warpgroups: take more from the workgroup's, or give some back."""
+    emit("set_registers", attr=count)
+
+
 def schedule_fence() -> None:
     """Keep the back end from moving instructions across this point."""
     emit("schedule_fence")
@@ -153,9 +166,23 @@ def pin(x: Value) -> Value:
     return emit("pin", [x], x.dtype, x.width) if current().target.family == "amd" else x
 
 
+def opaque(x: Index) -> Index:
+    """An integer of which LLVM knows nothing on NVIDIA. What follows from it then stays in the loops around it."""
+    return emit("pin", [x], x.dtype) if isinstance(x, Value) and current().target.family == "nvidia" else x
+
+
 def fresh_thread_id() -> Value:
     """`thread_id()`, but nothing that follows from it leaves the loops around it, to hold a register all along."""
     return emit("pin", [thread_id()], I32) & (current().target.max_threads - 1)
+
+
+@contextmanager
+def fresh_threads(counter: Value) -> Iterator[None]:
+    """The same for each `thread_id()` within. ptxas heeds no pin, so it is tied to a natural number that varies."""
+    zero = emit("pin", [counter], I32).unsigned >> 31
+    current().fresh_thread = ((thread_id() + zero) & (current().target.max_threads - 1)).op
+    yield
+    current().fresh_thread = None
 
 
 def pdl_launch_dependents() -> None:

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from deltawave.compiler.ir import PURE, Op, walk
 
 _DROPPABLE = PURE | {"load", "get", "exchange", "mma", "ldmatrix", "ldmatrix_trans", "ds_read_tr"}
+_ORDERING = {"barrier", "cluster_barrier", "handover", "wave_barrier", "mbarrier_wait"}
 
 
 def remove_dead(ops: list[Op], used: set[Op] | None = None) -> list[Op]:
@@ -59,7 +60,7 @@ def _stretches(ops: list[Op], nested: bool) -> Iterator[list[Op]]:
         if op.code in PURE:
             continue
         stores = any(inner.code == "store" and inner.attr.buffer.space == "global" for inner in walk([op]))
-        orders = any(inner.code in ("barrier", "cluster_barrier", "handover", "wave_barrier") for inner in walk([op]))
+        orders = any(inner.code in _ORDERING for inner in walk([op]))
         stored |= stores
         if stores or (stored and orders) or op.code == "pdl_wait":
             yield stretch

@@ -36,8 +36,10 @@ class Target:
     """Whether a wave can read a 16-bit tile of shared memory transposed."""
     copies_async: bool = False
     """Whether a copy to shared memory can go on without registers."""
+    has_mbarriers: bool = False
+    """Whether some waves can signal others without waiting for them."""
     matrix_flushes: bool = False
-    """Whether that takes subnormal operands for zero."""
+    """Whether the matrix instruction takes subnormal operands for zero."""
     converts_f16: bool = True
     fp8: Literal["ocp", "fnuz"] | None = None
     """The dialect of its fp8 conversions. Without any, kernels convert OCP's in arithmetic."""
@@ -68,6 +70,7 @@ _AMPERE = Target(
     matrix="mma.sync",
     transposes_reads=True,
     copies_async=True,
+    has_mbarriers=True,
 )
 _HOPPER = replace(
     _AMPERE,

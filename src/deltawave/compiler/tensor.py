@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import TypeAlias, get_args
 
+from deltawave.compiler.control import opaque
 from deltawave.compiler.ir import BOOL, I32, I64, Access, Buffer, DType, Hint
 from deltawave.compiler.trace import current
 from deltawave.compiler.values import (
@@ -134,6 +135,11 @@ class Tensor(Holder):
             offset = offset + stride * fixed
         return replace(self, offset=offset, displacement=displacement, sizes=None)
 
+    @property
+    def anchored(self) -> Tensor:
+        """For views that step on from here. LLVM would take their offsets apart, and keep each one's in registers."""
+        return replace(self, offset=opaque(self.offset))
+
     def has_strides(self, *strides: int) -> bool:
         return all(isinstance(stride, int) for stride in self.strides) and self.strides == strides
 
@@ -152,14 +158,20 @@ class Tensor(Holder):
 
     def copy_from(self, source: Tensor, width: int, *, mask: Mask = True) -> None:
         """`self.store(source.load(width, mask=mask))` into shared memory. It may take until `await_copies`."""
-        runs = source._runs(width)
-        has_instruction = runs[0][1] * self.dtype.size == 16 or width * self.dtype.size == 4 == source.dtype.size
-        if not current().target.copies_async or not has_instruction or source.dtype is not self.dtype:
+        if source.dtype is self.dtype:
+            self.copy_bits_from(source, width, mask=mask)
+        else:
             self.store(source.load(width, mask=mask))
+
+    def copy_bits_from(self, source: Tensor, width: int, *, mask: Mask = True) -> None:
+        """The same for the bytes of `width` of the source's elements, whatever type this tensor has."""
+        runs, size = source._runs(width), source.dtype.size
+        if not current().target.copies_async or not (runs[0][1] * size == 16 or width * size == 4 == size):
+            self.store(source.load(width, mask=mask).bitcast(self.dtype))
             return
-        for (destination, run), (view, _) in zip(self._runs(width), runs, strict=True):
-            offsets = (as_value(x.offset, x.offset_type) for x in (view, destination))
-            accesses = tuple(Access(x.buffer, x.displacement, run) for x in (view, destination))
+        for pair in zip(runs, self._runs(width * size // self.dtype.size), strict=True):
+            offsets = (as_value(x.offset, x.offset_type) for x, _ in pair)
+            accesses = tuple(Access(x.buffer, x.displacement, run) for x, run in pair)
             emit("copy", [*offsets, as_scalar("the mask", mask, BOOL)], attr=accesses)
 
     def arrive(self, expected: int, *, mask: Mask) -> Value:
@@ -177,6 +189,10 @@ class Tensor(Holder):
     def prefetch(self, count: int = 1, *, mask: Mask = True) -> None:
         """Ask for `count` adjacent elements to be brought near. It may do nothing."""
         self._access("prefetch", count, mask, "default")
+
+    def prefetch_line(self, *, mask: Mask = True) -> None:
+        """Ask for the line of this element to be brought as far as the L2 cache. It may do nothing."""
+        self._access("prefetch", 1, mask, "uncached")
 
     def _runs(self, width: int) -> list[tuple[Tensor, int]]:
         """Split `width` elements into the widest accesses that the layout and the target allow."""

@@ -33,6 +33,7 @@ class Trace:
         self.ranges = Ranges(target, may_overflow=guarded)
         self.buffers: list[Buffer] = []
         self.prefetching = False
+        self.fresh_thread: Op | None = None
         self._body: list[Op] = []
         self._known: dict[tuple[Any, ...], Op] = {}
         self._scopes: tuple[Op, ...] = ()

@@ -261,7 +261,7 @@ class Value:
         width, rest = divmod(self.width * self.dtype.size, _checked(dtype).size)
         if rest or BOOL in (self.dtype, dtype):
             raise TypeError(f"{self.width} of {self.dtype.value} make no whole number of {dtype.value}")
-        return emit("bitcast", [self], dtype, width)
+        return self if dtype is self.dtype else emit("bitcast", [self], dtype, width)
 
 
 def emit(code: str, args: Sequence[Value] = (), dtype: DType = BOOL, width: int = 1, attr: Any = None) -> Value:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import logging
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -25,6 +26,8 @@ from deltawave.tuning.workloads.base import Arm, Workload, WrongResult
 FORMAT = 1
 Result: TypeAlias = dict[str, Any]
 """One shape's entry in the report."""
+
+_log = logging.getLogger("deltawave")
 
 
 @torch.no_grad()
@@ -80,12 +83,14 @@ def environment(runtime: Runtime) -> dict[str, Any]:
 
 def _enter_peer(work: Workload, arms: dict[str, Arm], name: str, make: Callable[[Any], Arm]) -> str:
     """Add a peer to `arms` if it runs, is right and can be recorded; say how that went."""
+    torch.cuda.empty_cache()  # Dead graphs hold memory until then, and a capture that runs short cannot free it.
     try:
         work.check(arm := make(work))
         work.runtime.record(functools.partial(arm.call, 0))
     except Unavailable as reason:
         return str(reason)
     except Exception as failure:  # Whatever a peer raises is a result to report.
+        _log.debug("%s failed on %s", name, work.label(work.shape), exc_info=True)
         return f"failed: {type(failure).__name__}: {' '.join(str(failure).split())[:200]}"
     arms[name] = arm
     return "ok"
@@ -95,15 +100,18 @@ def _chosen(work: Workload, pin: str | None) -> str:
     signature, shape = work.signature, work.shape
     choices = choose(work.family, signature, work.runtime.target, pin)
     select = work.family.selector(signature, choices, work.runtime.processors)
-    return id_of(choices[select(shape.batch, shape.tokens * (shape.batch if signature.tokens == "ragged" else 1))])
+    return id_of(choices[select(shape.batch, sum(shape.lengths) if signature.tokens == "ragged" else shape.tokens)])
 
 
 def _summarise(results: Sequence[Result], each_peer: bool) -> Iterator[dict[str, Any]]:
-    """For each case, the geometric mean and the worst of the speedups: over each peer, or over each shape's fastest."""
-    pairs = defaultdict(list)
+    """For each case, the geometric mean and the worst speedup: over each shape's fastest, and over each peer."""
+    pairs: dict[tuple[str, str | None], list[tuple[float, Result]]] = defaultdict(list)
+    is_contested = len({name for x in results for name, peer in x["peers"].items() if peer["us"]}) > 1
     for result in results:
         times = {name: peer["us"] for name, peer in result["peers"].items() if peer["us"]}
-        for name, us in times.items() if each_peer or not times else [(None, min(times.values()))]:
+        if times and (is_contested or not each_peer):
+            pairs[result["case"], None].append((min(times.values()), result))
+        for name, us in times.items() if each_peer else ():
             pairs[result["case"], name].append((us, result))
     for (case, peer), each in pairs.items():
         speedups, serial = (

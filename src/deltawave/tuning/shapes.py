@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import random
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -22,10 +23,28 @@ class Shape:
     beta_scale: float = 1.0
     activation: str = "silu"
     tokens: int = 1
-    """In each row."""
+    """In each row, or in the longest of a ragged batch."""
     accepted: int = 1
     """With a journal: each step takes back the other tokens."""
     depth: int = 16
+    shortest: int | None = None
+    """The tokens in the shortest row of a ragged batch."""
+    decays: str = "mixed"
+    """Of prompts: mixed, slow or fast."""
+
+    @property
+    def lengths(self) -> list[int]:
+        """A ragged batch has a row of each extreme, and the others drawn evenly between them, alike in every run."""
+        if self.shortest is None:
+            return [self.tokens] * self.batch
+        draw, choices = random.Random(0).random, self.tokens - self.shortest + 1
+        drawn = [self.shortest + int(draw() * choices) for _ in range(self.batch)]
+        drawn[self.batch // 3], drawn[2 * self.batch // 3] = self.shortest, self.tokens
+        return drawn
+
+    @property
+    def prompts(self) -> str:
+        return f"{self.batch} x {tokens_of(self.shortest, self.tokens)}"
 
     @property
     def case(self) -> str:
@@ -49,6 +68,10 @@ class Shape:
 
 def heads_of(heads: Sequence[int], dims: Sequence[int]) -> str:
     return "{}/{}".format(*heads) + " x {}/{}".format(*dims) * (tuple(dims) != (128, 128))
+
+
+def tokens_of(shortest: int | None, longest: int) -> str:
+    return str(longest) if shortest is None else f"{shortest}-{longest}"
 
 
 def layer(kind: Kind, key_heads: int, value_heads: int, key_dim: int = 128, value_dim: int = 128) -> Shape:

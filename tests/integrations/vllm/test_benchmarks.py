@@ -28,6 +28,13 @@ def test_the_engines_are_timed(tmp_path):
         assert result["log_probability_error"] < 0.02
 
 
+def test_the_first_token_is_timed(tmp_path):
+    flags = "--tiny", "--prompts", "20", "--rounds", "1"
+    stock, ours = run(tmp_path, "vllm_first_token.py", *flags, kv_cache_memory_bytes=10**8)
+    assert min(stock["wall_ms"]["20"], ours["wall_ms"]["20"]) > 0
+    assert ours["log_probability_difference"]["20"] < 0.02
+
+
 def test_twice_as_many_short_requests_with_drafts_fit(tmp_path):
     stock, ours = run(tmp_path, "vllm_cache.py", "--contexts", "512", "--gib", "1", block_size=32)
     assert ours["scheduled"]["512"] > 2 * stock["scheduled"]["512"]

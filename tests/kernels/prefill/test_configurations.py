@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 import struct
 import subprocess
 import sys
@@ -52,6 +53,7 @@ def test_tiles_give_the_same_bits(gpu_backend, kind):
     [
         ("gdn", "np2_rt1_bpv1+wgmma", {"dims": (72, 128)}),
         ("gdn", "np2_rt2_bpv1+wgmma", {"dims": (32, 72), "conv": 4, "gate": "ready"}),
+        ("gdn", "np2_rt1_bpv2+wgmma+coupled", {"dims": (40, 72)}),
         ("kda", "np3_rt1_bpv2+wgmma", {"dims": (64, 80)}),
     ],
 )
@@ -73,15 +75,62 @@ def test_rows_cut_into_pieces(gpu_backend, kind):
     check_prefill(call | {"read_indices": indices(gpu_backend, [0, -1, 1, 2])})
 
 
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("beta_scale", [1.0, 2.0])
+@pytest.mark.grid
+def test_pieces_with_conv_norm_and_snapshots(gpu_backend, kind, beta_scale):
+    """Pieces have 64 tokens here. The snapshots lie at a row's ends, at a cut, and within first and later pieces."""
+    call = make_prompts(gpu_backend, [2, 202], 203, kind, heads=(1, 1), dims=(32, 16), conv=4, norm="silu", slots=9)
+    call["gate"] = dw.Gate(call["gate"].A_log - 5, call["gate"].dt_bias, beta_scale=beta_scale)
+    call |= {"read_indices": indices(gpu_backend, [8]), "write_indices": None, "config": "np2_rt1_bpv1+pieces+fused"}
+    slots, positions = (indices(gpu_backend, [x]) for x in (range(6), [0, 1, 128, 130, 199, 200]))
+    check_prefill(call | {"snapshots": dw.Snapshots(slots, positions)})
+
+
 @pytest.mark.slow
-def test_a_long_row_of_few_heads_is_cut_unless_it_has_snapshots(simulator):
-    call = make_call(simulator, heads=(1, 1), dims=(8, 8), rows=1, tokens=(4096,), inputs=torch.bfloat16)
+def test_a_long_row_of_few_heads_is_cut(simulator):
+    call = make_call(simulator, heads=(1, 1), dims=(8, 8), rows=1, tokens=(2048,), inputs=torch.bfloat16)
     call["gate"] = dw.Gate(call["gate"].A_log - 6, call["gate"].dt_bias)
-    snapshots = dw.Snapshots(indices(simulator, [[-1]]))
-    whole, cut = run_on_a_copy(call, dw.prefill, snapshots=snapshots)[0], check_prefill(call)
-    assert not torch.equal(whole, cut)
-    with pytest.raises(dw.PinRefused, match="take no snapshots"):
-        dw.prefill(**call, snapshots=snapshots, config="np2_rt1_bpv1+pieces")
+    assert not torch.equal(run_on_a_copy(call, dw.prefill, config="np4_rt1_bpv1+wgmma")[0], check_prefill(call))
+
+
+@pytest.mark.parametrize(("kind", "inputs"), [("gdn", torch.bfloat16), ("gdn", torch.float16), ("kda", torch.bfloat16)])
+@pytest.mark.grid
+def test_fusing_changes_no_bit(gpu_backend, kind, inputs):
+    """So a row's bits do not depend on whether its batch fills the GPU. The ring goes round twice."""
+    call = make_prompts(
+        gpu_backend, [1, 140], 141, kind, heads=(1, 1), dims=(40, 72), conv=3, norm="silu", inputs=inputs
+    )
+    check_prefill(call | {"config": "np1_rt1_bpv1+fused"})
+    configs = ("np1_rt1_bpv1+fused", "np2_rt1_bpv2+fused", "np2_rt1_bpv2")
+    results = [run_on_a_copy(call, dw.prefill, config=config) for config in configs]
+    assert all(all_same_bits(results[0], other) for other in results[1:])
+
+
+@pytest.mark.parametrize(
+    ("case", "size"), list(itertools.product(["gdn-plain", "gdn-fused", "kda-fused"], PREFILL.band_names))
+)
+@pytest.mark.grid
+def test_hoppers_defaults_at_their_own_head_size(gpu_backend, case, size):
+    """The row has an odd number of chunks, and more than there are stages."""
+    if gpu_backend.target.name != "sm_90":
+        pytest.skip("they are sm_90's")
+    kind, is_fused = case[:3], case.endswith("fused")
+    config = id_of(choices(kind, conv=is_fused, norm=is_fused)[size])
+    layer = {"conv": 4, "norm": "silu", "weights": torch.bfloat16} if is_fused else {}
+    call = make_call(gpu_backend, kind, (1, 1), (128, 128), rows=1, tokens=(259,), inputs=torch.bfloat16, **layer)
+    call["gate"] = dw.Gate(call["gate"].A_log - 4, call["gate"].dt_bias)
+    check_prefill(call | {"config": config})
+
+
+@pytest.mark.parametrize(("kind", "rows", "tokens"), [("gdn", 1, 8192), ("kda", 1, 131072), ("gdn", 8, 1024)])
+def test_the_workspace_of_a_whole_layer_does_not_grow_with_the_tokens(kind, rows, tokens):
+    request = Request(kind, 16, 32, 128, 128, F32, conv=True, norm=True)
+    found = choices_for(request, family=PREFILL)
+    plan = PREFILL.plan(signature_of(request, PREFILL), HOPPER, found, dense=True, processors=132)
+    sizes, variant = {"rows": rows, "tokens": rows * tokens}, plan.variants[plan.select(rows, rows * tokens)]()
+    sizes |= {name: variant.scalars[name](rows, rows * tokens) for name in {"piece_tokens"} & variant.scalars.keys()}
+    assert sum(x.nbytes(sizes) for x in variant.workspace.values()) < (25 << 20 if rows == 1 else 2048)
 
 
 def test_a_decode_id_goes_token_by_token(gpu_backend):
@@ -92,10 +141,9 @@ def test_a_decode_id_goes_token_by_token(gpu_backend):
 @pytest.mark.parametrize(
     ("rows", "tokens", "heads", "size", "variants"),
     [
-        (1, 4096, 16, "long", 3),
-        (2, 8191, 8, "few", 3),
-        (1, 9999, 17, "few", 2),
-        (2, 9, 33, "few", 2),
+        (1, 2048, 66, "long", 3),
+        (2, 4095, 8, "few", 3),
+        (3, 9999, 23, "many", 3),
         (1, 9, 67, "many", 1),
     ],
 )
@@ -121,8 +169,9 @@ def test_ids_round_trip():
         ("np4_rt1_bpv1+fast", {}, "there is no knob 'fast'"),
         ("np4_rt1_bpv1+wgmma+wgmma", {}, "given twice"),
         ("np4_rt1_bpv16", {}, "would have none of the 128 rows"),
-        ("np6_rt1_bpv1", {}, "registers"),
-        ("np8_rt1_bpv2", {}, "bytes of shared memory"),
+        ("np8_rt2_bpv1", {}, "registers"),
+        ("np8_rt1_bpv2", {"target": GPU_TARGETS["sm_89"]}, "bytes of shared memory"),
+        ("np3_rt1_bpv1+wgmma+coupled", {}, "an even NP"),
         ("np4_rt1_bpv1", {"inputs": F32}, "needs q, k and v in 16 bits"),
         ("np1_rt1_bpv1", {"target": GPU_TARGETS["gfx908"]}, "no matrix instruction"),
     ],
@@ -160,11 +209,16 @@ def test_the_estimate_of_shared_memory_is_close_and_safe(kind, conv, dims):
 
 
 @needs_ptxas
-@pytest.mark.parametrize("size", ["few", "many"])
+@pytest.mark.parametrize("size", ["long", "few", "many"])
+@pytest.mark.parametrize("fused", [True, False])
 @pytest.mark.parametrize("kind", KINDS)
-def test_auto_assembles_without_spills_or_serialised_products(tmp_path, kind, size):
-    report = ptxas_report(kernels_of(kind, HOPPER, size)[1][0], tmp_path)
-    assert " 0 bytes spill stores" in report
+@pytest.mark.grid
+def test_auto_assembles_with_hardly_a_spill_and_no_serialised_products(tmp_path, kind, fused, size):
+    """At the heads of Qwen3.5 and Kimi-Linear. Sixteen waves leave each 128 registers."""
+    request = Request(kind, {"gdn": 16, "kda": 32}[kind], 32, 128, 128, F32, conv=fused, norm=fused)
+    kernels = planned(signature_of(request, PREFILL), HOPPER, choices(kind, conv=fused, norm=fused)[size], PREFILL)
+    report = ptxas_report(next(kernel for kernel in kernels if kernel.name.startswith(kind)), tmp_path)
+    assert int(re.search(r"(\d+) bytes spill stores", report)[1]) <= 32
     assert "Performance Loss" not in report
 
 

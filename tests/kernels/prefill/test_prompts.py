@@ -124,10 +124,10 @@ def test_a_slot_past_the_pool_makes_its_row_nan_and_touches_nothing(gpu_backend)
 
 
 @pytest.mark.parametrize("edges", [[0, 30, 10, 40], [0, 10, 20, 2**31 - 1], [-50, 10, 20, 30], [45, 44, 99, 3]])
-@pytest.mark.parametrize("config", [None, "np2_rt1_bpv1+pieces"])
+@pytest.mark.parametrize("config", [None, "np2_rt1_bpv1+pieces+fused"])
 @pytest.mark.grid
 def test_bad_cu_seqlens_stay_inside_the_tensors(gpu_backend, monkeypatch, edges, config):
-    monkeypatch.setattr("deltawave.compiler.simulator.machine.check_races", lambda *_, **__: None)  # Rows may overlap.
+    monkeypatch.setattr("deltawave.compiler.simulator.machine.check_global_races", lambda *_: None)  # Rows may overlap.
     call = make_prompts(gpu_backend, edges, 40, **FUSED) | {"config": config}
     around = torch.full((3, *call["v"].shape[1:]), 7.0, dtype=BF16, device=gpu_backend.device)
     dw.prefill(**call, out=around[1:2])  # The simulator refuses any access that is out of bounds.

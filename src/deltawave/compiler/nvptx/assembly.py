@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from llvmlite import ir as ll
 
-from deltawave.compiler.lowering import VOID, LLType, LLValue, Lowering, width_of
+from deltawave.compiler.ir import Access
+from deltawave.compiler.lowering import INT32, VOID, LLType, LLValue, Lowering, width_of
 
-_CONSTRAINTS = {"i1": "b", "i16": "h", "i32": "r", "float": "f"}
+_CONSTRAINTS = {"i1": "b", "i16": "h", "i32": "r", "i64": "l", "float": "f"}
 
 
 class InlinePtx(Lowering):
@@ -25,6 +26,9 @@ class InlinePtx(Lowering):
         if not touches_memory:
             call.attributes.add("readnone")
         return call
+
+    def _shared_address(self, access: Access, offset: LLValue) -> LLValue:
+        return self.builder.ptrtoint(self.address(access, offset), INT32)
 
     def _elements(self, vector: LLValue) -> list[LLValue]:
         return [self.take(vector, [position]) for position in range(width_of(vector))]

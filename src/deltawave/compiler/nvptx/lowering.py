@@ -133,10 +133,27 @@ class NvptxLowering(MatrixInstructions):
         self.call("llvm.nvvm.barrier0", VOID)
 
     def lower_handover(self, op: Op) -> None:
-        if op.attr and self.kernel.target.matrix == "wgmma":  # It reads by another path than the one that wrote.
-            self._effect("fence.proxy.async.shared::cta;", VOID)
         # `bar.sync` would promise that all threads are at this very instruction.
         self._effect("barrier.sync 0;", VOID).attributes.add("convergent")
+
+    def lower_proxy_fence(self, op: Op) -> None:
+        self._effect("fence.proxy.async.shared::cta;", VOID)
+
+    def lower_mbarrier_init(self, op: Op, offset: LLValue, mask: LLValue, waves: LLValue) -> None:
+        self._effect("@$2 mbarrier.init.shared.b64 [$0], $1;", VOID, self._shared_address(op.attr, offset), waves, mask)
+
+    def lower_mbarrier_arrive(self, op: Op, offset: LLValue, mask: LLValue) -> None:
+        self._effect("@$1 mbarrier.arrive.shared.b64 _, [$0];", VOID, self._shared_address(op.attr, offset), mask)
+
+    def lower_mbarrier_wait(self, op: Op, offset: LLValue, mask: LLValue, parity: LLValue) -> None:
+        # `try_wait` sleeps, where `test_wait` can only spin.
+        wait = f"mbarrier.{'test' if self.kernel.target.llvm_cpu == 'sm_80' else 'try'}_wait.parity.shared.b64"
+        text = f"{{ .reg .pred done; again: {wait} done, [$0], $1; @!done bra again; }}"
+        self._effect(text, VOID, self._shared_address(op.attr, offset), parity).attributes.add("convergent")
+
+    def lower_set_registers(self, op: Op) -> None:
+        change = "inc" if op.attr > self.kernel.max_registers else "dec"
+        self._effect(f"setmaxnreg.{change}.sync.aligned.u32 {op.attr};", VOID).attributes.add("convergent")
 
     def lower_wave_barrier(self, op: Op) -> None:
         self._effect("bar.warp.sync -1;", VOID).attributes.add("convergent")
@@ -158,7 +175,7 @@ class NvptxLowering(MatrixInstructions):
         self._effect("griddepcontrol.wait;", VOID)
 
     def lower_pin(self, op: Op, x: LLValue) -> LLValue:
-        return self._effect("mov.b32 $0, $1;", INT32, x)
+        return self._effect(f"mov.b{x.type.width} $0, $1;", x.type, x)
 
     # Global accesses are written out: LLVM has no predicated or hinted form of them, and would branch instead.
 
@@ -192,8 +209,7 @@ class NvptxLowering(MatrixInstructions):
         self._guarded(op, f"st.global{suffix} [$0], {register_list(1, count)};", offset, mask, words)
 
     def lower_copy(self, op: Op, source: LLValue, destination: LLValue, mask: LLValue) -> None:
-        shared = self.builder.ptrtoint(self.address(op.attr[1], destination), INT32)
-        size = op.attr[0].size
+        shared, size = self._shared_address(op.attr[1], destination), op.attr[0].size
         read_bytes = self.builder.select(mask, INT32(size), INT32(0))  # The rest is filled with zeros.
         limit, limits = ("", []) if is_always(op.args[2]) else (", $2", [read_bytes])
         text = f"cp.async.{'cg' if size == 16 else 'ca'}.shared.global [$0], [$1], {size}{limit};"
@@ -209,6 +225,8 @@ class NvptxLowering(MatrixInstructions):
     def lower_prefetch(self, op: Op, offset: LLValue, mask: LLValue) -> None:
         if op.attr.width > 1:
             self._guarded(op, f"cp.async.bulk.prefetch.L2.global [$0], {op.attr.size};", offset, mask, [])
+        elif op.attr.hint == "uncached":
+            self._guarded(op, "prefetch.global.L2 [$0];", offset, mask, [])
         else:
             # `prefetch.global` sends a request for every lane. Loads coalesce, and a volatile one bypasses the L1.
             self._effect(

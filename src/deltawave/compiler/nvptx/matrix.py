@@ -22,7 +22,7 @@ class MatrixInstructions(InlinePtx):
     def lower_ldmatrix(self, op: Op, offset: LLValue, mask: LLValue) -> LLValue:
         order = "" if op.code == "ldmatrix" else ".trans"
         text = f"ldmatrix.sync.aligned.m8n8.x4{order}.shared.b16 {register_list(0, 4)}, [$4];"
-        address = self.builder.ptrtoint(self.address(op.attr, offset), INT32)
+        address = self._shared_address(op.attr, offset)
         return self.builder.bitcast(self._together(text, INT32, 4, address), llvm_type(op.dtype, op.width))
 
     lower_ldmatrix_trans = lower_ldmatrix
@@ -32,14 +32,17 @@ class MatrixInstructions(InlinePtx):
         builder, batch, steps = self.builder, op.attr, len(op.attr.displacements)
         totals = [element for vector in operands[steps:] for element in self._elements(vector)]
         # A descriptor counts in 16 bytes: the address and the leading offset, and above them the stride and swizzle.
-        address = builder.ptrtoint(self.address(Access(batch.buffer, 0, 1), offset), INT32)
+        address = self._shared_address(Access(batch.buffer, 0, 1), offset)
         low = builder.and_(builder.lshr(address, INT32(4)), INT32(0x3FFF))
         leading, high = batch.block_stride // 8 if batch.transposed else 1, 512 // 16 | _SWIZZLE_64B << 30
         first = op.width + len(totals)
-        lines = ["{ .reg .b32 low; .reg .b64 descriptor; wgmma.fence.sync.aligned;"]
+        lines = [
+            f"{{ .reg .b32 low; .reg .b64 base, descriptor; add.s32 low, ${first}, {leading << 16};",
+            f"mov.b64 base, {{low, {high}}}; wgmma.fence.sync.aligned;",
+        ]
         for step, displacement in enumerate(batch.displacements):
             lines += [
-                f"add.s32 low, ${first}, {displacement // 8 + (leading << 16)}; mov.b64 descriptor, {{low, {high}}};",
+                f"add.s64 descriptor, base, {displacement // 8};",
                 f"wgmma.mma_async.sync.aligned.m64n{2 * op.width}k16.f32.bf16.bf16 {register_list(0, op.width)},",
                 f"{register_list(first + 1 + 4 * step, 4)}, descriptor, {int(bool(totals or step))}, 1, 1,",
                 f"{int(batch.transposed)};",

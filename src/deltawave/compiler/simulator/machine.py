@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Generator, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
@@ -11,11 +11,19 @@ from deltawave.compiler.ir import BF16, Access, Buffer, Kernel, Op, walk
 from deltawave.compiler.isa.table import require_operations
 from deltawave.compiler.minifloat import dialect
 from deltawave.compiler.simulator import fp8, matrix
-from deltawave.compiler.simulator.faults import Arrivals, KernelFault, Touch, check_dependent_launch, check_races
+from deltawave.compiler.simulator.faults import (
+    Arrivals,
+    KernelFault,
+    Touch,
+    check_dependent_launch,
+    check_global_races,
+    check_shared_races,
+)
+from deltawave.compiler.simulator.mbarriers import Clocks
 from deltawave.compiler.simulator.memory import NUMPY_TYPES, Array, Memory
 
-Running: TypeAlias = Generator[None, None, bool]
-"""Operations under way. They pause at each handover, and end by saying whether any lane ran."""
+Running: TypeAlias = Generator[Literal["handover", "mbarrier"], None, bool]
+"""Operations under way. They pause where they wait for another role, and end by saying whether any lane ran."""
 
 Pending: TypeAlias = Callable[[], Array]
 
@@ -80,12 +88,12 @@ def simulate(kernel: Kernel, grid: int, regions: Sequence[tuple[int, int]], scal
         groups = range(first, min(grid, first + batch))
         shared = {buffer: Memory.of_workgroups(buffer, len(groups)) for buffer in kernel.shared}
         with np.errstate(all="ignore"):
-            _Workgroups(kernel, groups, memories | shared, watched, scalars, arrivals).run()
+            (machine := _Workgroups(kernel, groups, memories | shared, watched, scalars, arrivals)).run()
         for memory in shared.values():
-            check_races(memory.touches, kernel, arrivals, is_shared=True)
+            check_shared_races(memory.touches, kernel, machine.clocks)
     for memory in written:
         touches = [touch for other in memories.values() if other.overlaps(memory) for touch in other.touches]
-        check_races(touches, kernel, arrivals)
+        check_global_races(touches, kernel, arrivals)
 
 
 class _Workgroups:
@@ -108,35 +116,40 @@ class _Workgroups:
         self.values: dict[Op, Any] = {}
         self.copies: list[tuple[Op, Array, Array, Array]] = []
         self.roles: list[tuple[Running, Array]] = []
+        self.clocks = Clocks(len(groups), kernel.threads // kernel.target.wave_size)
+        self.executed = 0
 
     def run(self) -> None:
         for _ in self._run(self.kernel.body):
-            raise KernelFault("a handover lies outside any role")
+            raise KernelFault("a handover or a wait lies outside any role")
+        at_handover: list[tuple[Running, Array]] = []
         while self.roles:
-            paused, arrived = [], np.zeros_like(self.running)
-            for role, running in self.roles:
-                self.running = running
-                for _ in role:
-                    paused.append((role, self.running))
-                    arrived |= self.running
-                    break
-            self.roles, self.running = paused, arrived
-            self._barrier()
+            roles, self.roles, executed = self.roles, [], self.executed
+            for role, self.running in roles:
+                if pause := next(role, None):
+                    (at_handover if pause == "handover" else self.roles).append((role, self.running))
+            if self.roles and self.executed == executed and len(self.roles) == len(roles):
+                raise KernelFault("deadlock: every role waits, and no wave is left to arrive at an mbarrier")
+            if at_handover and not self.roles:
+                self.roles, at_handover = at_handover, []
+                self.running = np.any([running for _, running in self.roles], axis=0)
+                self._barrier()
 
     def _run(self, ops: Sequence[Op]) -> Running:
         for op in ops:
             args = [self.values[arg] for arg in op.args]
             if op.code in _ELEMENTWISE:
                 self.values[op] = _ELEMENTWISE[op.code](*args)
-            elif op.code in ("when", "loop"):
+            elif op.code in ("when", "loop", "mbarrier_wait"):
                 yield from getattr(self, f"_{op.code}")(op, *args)
             elif op.code == "handover":
-                yield
+                yield "handover"
             elif (result := self._execute(op, args)) is not None:
                 self.values[op] = result
         return True
 
     def _execute(self, op: Op, args: Sequence[Any]) -> Any:
+        self.executed += 1
         try:
             return getattr(self, f"_{op.code}")(op, *args)
         except KernelFault as fault:
@@ -215,7 +228,7 @@ class _Workgroups:
         self._require_together(128, "wgmma", np.pad(warpgroups, ((0, 0), (0, -self.kernel.threads % 128))))
         batch, steps, lane = op.attr, len(op.attr.displacements), self.threads[:, None] % 32
         total = operands[steps] if operands[steps:] else np.zeros((len(lane), op.width), np.float32)
-        load, everyone = Op("load", dtype=BF16, width=8, attr=Access(batch.buffer, 0, 8)), np.ones_like(lane, bool)
+        load, everyone = Op("wgmma", dtype=BF16, width=8, attr=Access(batch.buffer, 0, 8)), np.ones_like(lane, bool)
 
         def finish() -> Array:
             parts = np.split(total, op.width // 4, axis=1)
@@ -244,12 +257,11 @@ class _Workgroups:
 
     def _copy(self, op: Op, source: Array, destination: Array, mask: Array) -> None:
         """It may land at any time before the wait, so until then its destination holds NaN, in any type of float."""
-        dtype, width = op.attr[0].buffer.dtype, op.attr[0].width
         load, store = (
-            Op(code, (), dtype, width, access) for code, access in zip(("load", "store"), op.attr, strict=True)
+            Op(code, (), x.buffer.dtype, x.width, x) for code, x in zip(("load", "store"), op.attr, strict=True)
         )
-        value = self._load(load, source, mask)
-        all_ones = np.full(value.shape, -1, f"i{dtype.size}").view(value.dtype)
+        value = self._bitcast(store, self._load(load, source, mask))
+        all_ones = np.full(value.shape, -1, f"i{store.dtype.size}").view(value.dtype)
         self._store(store, destination, np.ones_like(mask), all_ones)
         self.copies.append((store, destination, self.running[:, None], value))
 
@@ -280,8 +292,11 @@ class _Workgroups:
         offsets = offset[lanes, 0].astype(np.int64) + access.displacement
         cells = memory.locate(op.code, access, offsets, lanes // self.kernel.threads)
         if op.code != "prefetch" and access.buffer in self.watched:
-            who = (x[lanes] for x in (self.threads, self.barriers, self.cluster_barriers, self.wave_barriers))
-            touch = Touch(access.buffer.name, op.code == "store", access.size, memory.addresses(cells), *who)
+            epochs = self.clocks.epochs.repeat(self.kernel.target.wave_size)
+            who = (x[lanes] for x in (self.threads, self.barriers, self.cluster_barriers, self.wave_barriers, epochs))
+            touch = Touch(
+                access.buffer.name, op.code == "store", op.code == "wgmma", access.size, memory.addresses(cells), *who
+            )
             memory.touches.append(touch)
         return lanes, cells
 
@@ -311,6 +326,40 @@ class _Workgroups:
         members = self.running & condition[:, 0]
         self.roles += [(self._run(op.body), members)] * bool(members.any())
         self.running = self.running & ~members
+
+    def _mbarrier_init(self, op: Op, offset: Array, mask: Array, waves: Array) -> None:
+        for name, lane in self._mbarriers(op, offset, self.running & mask[:, 0]):
+            self.clocks.init(name, waves[lane, 0])
+
+    def _mbarrier_arrive(self, op: Op, offset: Array, mask: Array) -> None:
+        for name, lane in self._mbarriers(op, offset, self.running & mask[:, 0]):
+            self.clocks.arrive(name, lane // 32)
+
+    def _mbarrier_wait(self, op: Op, offset: Array, mask: Array, parity: Array) -> Running:
+        """A wave takes what is published as soon as it can, so one that waits for too early a phase shows as a race."""
+        self._require_together(32, "a wait at an mbarrier")
+        waiting = self._mbarriers(op, offset, self.running & (self.threads % 32 == 0))
+        while True:
+            for name, lane in [x for x in waiting if self.clocks.is_complete(x[0], parity[x[1], 0])]:
+                self.clocks.acquire(name, lane // 32)
+                waiting.remove((name, lane))
+            if not waiting:
+                return True
+            yield "mbarrier"
+
+    def _mbarriers(self, op: Op, offset: Array, mask: Array) -> list[tuple[tuple[str, int], int]]:
+        """Each lane in the mask, after the mbarrier that it names."""
+        access, lanes = op.attr, np.flatnonzero(mask)
+        offsets = offset[lanes, 0] + access.displacement
+        cells = self.memories[access.buffer].locate(op.code, access, offsets, lanes // self.kernel.threads)
+        return [((access.buffer.name, cell), lane) for cell, lane in zip(cells.tolist(), lanes.tolist(), strict=True)]
+
+    def _proxy_fence(self, op: Op) -> None:
+        for wave in np.flatnonzero(self.running[::32]).tolist():
+            self.clocks.fence(wave)
+
+    def _set_registers(self, op: Op) -> None:
+        self._require_together(128, "setmaxnreg")
 
     def _wave_barrier(self, op: Op) -> None:
         self._require_together(self.kernel.target.wave_size, "a wave's barrier")

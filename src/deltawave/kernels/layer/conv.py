@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from deltawave.compiler.control import Cell, when
 from deltawave.compiler.ir import F32
-from deltawave.compiler.maths import fma, silu
+from deltawave.compiler.maths import LOG2_E, exp2, fma, reciprocal, silu
 from deltawave.compiler.tensor import Tensor
 from deltawave.compiler.values import Index, Mask, Value, concat, constant, select
 from deltawave.kernels.layer.arguments import Arguments, Head, LayerArguments
@@ -18,20 +18,40 @@ from deltawave.kernels.layer.rows import Row
 class Filter:
     """The weights and the bias of adjacent channels."""
 
-    def __init__(self, args: Arguments, channel: Index, width: int, mask: Mask) -> None:
+    def __init__(self, args: Arguments, channel: Index, width: int, mask: Mask = True) -> None:
         self.weights = _load_columns(args["conv_weight"].starting_at(channel), width, args.signature.conv_width, mask)
-        self._bias = constant(0.0, F32)
+        self.bias = constant(0.0, F32)
         if "conv_bias" in args:
-            self._bias = args["conv_bias"].starting_at(channel).load(width, mask=mask).to(F32)
+            self.bias = args["conv_bias"].starting_at(channel).load(width, mask=mask).to(F32)
 
     def __call__(self, inputs: Sequence[Value]) -> Value:
         return silu(self.linear(inputs))
 
     def linear(self, inputs: Sequence[Value]) -> Value:
-        total = self._bias
+        total = self.bias
         for weight, x in zip(self.weights, inputs, strict=True):
             total = fma(weight.to(F32), x.to(F32), total)
         return total
+
+
+class SlidingFilter:
+    """For many tokens. The factor in silu's exponent moves into the weights, which saves an instruction for each."""
+
+    def __init__(self, loaded: Filter) -> None:
+        self._bias, self._weights = loaded.bias * -LOG2_E, [x.to(F32) * -LOG2_E for x in loaded.weights]
+
+    def __call__(self, inputs: Sequence[Value]) -> Value:
+        power = self._bias
+        for weight, x in zip(self._weights, inputs, strict=True):
+            power = fma(weight, x, power)
+        return power * reciprocal(fma(exp2(power), -LOG2_E, -LOG2_E))
+
+    def slide(self, past: Sequence[Cell], inputs: Sequence[Value]) -> list[Value]:
+        """The outputs for the next tokens. `past` has the inputs before those, and moves on."""
+        window = [*(cell.get() for cell in past), *inputs]
+        for cell, x in zip(past, window[len(inputs) :], strict=True):
+            cell.set(x)
+        return [self(window[i : i + len(self._weights)]) for i in range(len(inputs))]
 
 
 @dataclass(frozen=True)

@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
-from deltawave.compiler.ir import F32
-from deltawave.compiler.maths import fma, rsqrt, sigmoid, silu
-from deltawave.compiler.values import Index, Mask, Value, scalar_argument
-from deltawave.kernels.layer.arguments import Head
+import math
+
+from deltawave.compiler.ir import F32, Hint
+from deltawave.compiler.lanes import distances, lane_sum
+from deltawave.compiler.maths import LOG2_E, dot, exp2, fma, reciprocal, rsqrt, sigmoid, silu
+from deltawave.compiler.tensor import Tensor
+from deltawave.compiler.values import Index, Mask, Value, concat, scalar_argument
+from deltawave.kernels.layer.arguments import Head, LayerArguments
+
+_RUN, _LEAST_LANES = 8, 8
 
 
 def gain(head: Head, start: Index, width: int = 1, mask: Mask = True) -> Value:
@@ -17,3 +23,32 @@ def gain(head: Head, start: Index, width: int = 1, mask: Mask = True) -> Value:
 
 def inverse_rms(sum_of_squares: Value, count: int) -> Value:
     return rsqrt(fma(sum_of_squares, 1 / count, scalar_argument("eps", F32)))
+
+
+class Team:
+    """Adjacent lanes that take one token of a head, with a run or two of its channels each."""
+
+    def __init__(self, args: LayerArguments, lane: Value) -> None:
+        self._args, channels = args, args.request.value_dim
+        self.size = max(_LEAST_LANES, 2 ** math.ceil(math.log2(channels / (2 * _RUN))))
+        starts = {done: lane % self.size * _RUN + done for done in range(0, channels, self.size * _RUN)}
+        self.runs = [(x, done + self.size * _RUN <= channels or x < channels) for done, x in starts.items()]
+        """Where each of this lane's starts, and whether it exists."""
+
+    def load(self, vector: Tensor, mask: Mask = True, hint: Hint = "default") -> Value:
+        return concat(vector.starting_at(x).load(_RUN, mask=mask & exists, hint=hint) for x, exists in self.runs)
+
+    def store(self, vector: Tensor, value: Value, mask: Mask) -> None:
+        for (start, exists), run in zip(self.runs, value.split(_RUN), strict=True):
+            vector.starting_at(start).store(run, mask=mask & exists)
+
+    def weights(self) -> Value:
+        return self.load(self._args["norm_weight"]).to(F32)
+
+    def normalised(self, output: Value, z: Value, weights: Value) -> Value:
+        """The RMS joins the sigmoid's denominator, which saves a product for each channel."""
+        output, z = output.to(F32), z.to(F32)
+        squares = lane_sum(dot(output, output), distances(self.size))
+        mean = fma(squares, 1 / self._args.request.value_dim, scalar_argument("eps", F32))
+        rms, weights = mean * rsqrt(mean), weights * z if self._args.signature.activation == "silu" else weights
+        return output * weights * reciprocal(fma(exp2(z * -LOG2_E), rms, rms))

@@ -20,9 +20,14 @@ from deltawave.kernels.layer.rows import Row
 class RowSnapshots:
     """A row's, of which there may be none. They come in any order; in ascending order they take linear time."""
 
-    def __init__(self, args: Arguments, row: Row) -> None:
+    def __init__(
+        self, args: Arguments, row: Row, piece: tuple[Value, Value] | None = None, *, takes_any: bool = True
+    ) -> None:
+        """A piece of the row, from one token to another, takes only the snapshots that follow one of its own."""
         self._args, self._pool = args, args.signature.pool
-        self._exist = args.signature.has_snapshots
+        self._piece: tuple[Value, Value] | None = None
+        self._exist = args.signature.has_snapshots and takes_any
+        self.tokens: tuple[Index, Index] = piece or (row.first_token, row.stop_token)
         self.row = row
         """The row, which is no longer live if a snapshot's slot lies past the pool."""
         self.overwrite_source: Mask = False
@@ -46,6 +51,7 @@ class RowSnapshots:
             row, live=~bad & row.live, stores=~bad & row.stores, filler=select(bad, math.nan, row.filler)
         )
         self.overwrite_source = False if "snapshot_state" in args else overwrites.get()
+        self._piece = piece
 
     def state(self, slot: Value, head: Index) -> Tensor:
         return self._args["snapshot_state" if "snapshot_state" in self._args else "state"][slot, head]
@@ -56,11 +62,11 @@ class RowSnapshots:
     @contextmanager
     def each_segment(self) -> Iterator[tuple[Index, Index]]:
         """Loop over the row's tokens, from one snapshot to the next. Segments may be empty."""
-        row = self.row
+        first, stop = self.tokens
         if not self._exist:
-            yield row.first_token, row.stop_token
+            yield first, stop
             return
-        done = Cell(as_value(row.first_token, I32))
+        done = Cell(as_value(first, I32))
         # The first turn is empty, for the snapshots at position 0, and the last runs to the row's end.
         with loop(-1, self._count + 1) as turn:
             start, self._turn = done.get(), as_value(turn, I32)
@@ -68,7 +74,7 @@ class RowSnapshots:
             with self._each_candidate() as (_, token):
                 nearer = (token > start) & ((nearest.get() == start) | (token < nearest.get()))
                 nearest.set(select(nearer, token, nearest.get()))
-            self._stop = select(self._turn < 0, start, select(self._turn < self._count, nearest.get(), row.stop_token))
+            self._stop = select(self._turn < 0, start, select(self._turn < self._count, nearest.get(), stop))
             yield start, self._stop
             done.set(self._stop)
 
@@ -96,4 +102,8 @@ class RowSnapshots:
                 yield slot, token
 
     def _entry(self, j: Index) -> tuple[Value, Value, Value]:
-        return self._pool.snapshot(self._args, self.row, self._base, j)
+        slot, token, taken = self._pool.snapshot(self._args, self.row, self._base, j)
+        if self._piece:
+            first, stop = self._piece
+            taken = taken & ((token > first) | (first == self.row.first_token)) & (token <= stop)
+        return slot, token, taken

@@ -14,23 +14,42 @@ from deltawave.kernels.family import Band, Choice, Family, Measured
 from deltawave.kernels.layer.signature import LayerSignature
 from deltawave.kernels.plan import Plan, Rule, first
 from deltawave.kernels.prefill import passes
-from deltawave.kernels.prefill.spec import TILE_AXES, TILES, ChunkSpec, ChunkTile, Precision, Route
+from deltawave.kernels.prefill.registers import SIMD_UNITS
+from deltawave.kernels.prefill.route import Precision, Route
+from deltawave.kernels.prefill.spec import TILE_AXES, TILES, ChunkSpec, ChunkTile
 
 _LONG, _FEW, _MANY = range(3)
-_LEAST_PIECES = 8
-_LEAST_LONG_ROW = 4096
+_LEAST_LONG_ROW = 2048
 _MAX_SWEPT_PARTS = 2  # More could win on the one shape that is timed, but would overfill the GPU on others of its size.
-_REDO_TILE = ChunkTile(4, 1, 2, wgmma=True)
+_USUAL_PRODUCERS = SIMD_UNITS
+"""One for each SIMD unit. Further ones only fill the waits of those, and need Hopper's shared memory."""
+_REDO_TILE = ChunkTile(_USUAL_PRODUCERS, 2, 1)
 """The kernel that redoes heads seldom has work, so one tile serves it for all sizes and pins."""
 
+
+def _couples(spec: ChunkSpec) -> bool:
+    """Couples change the bits, so all of a layer's calls have them or none. A fused kernel lacks the registers."""
+    return not spec.request.fused and not spec.converted and spec.precision == "single"
+
+
 _BANDS = {
-    "long": "heads for an eighth of the processors at most, and rows of 4096 tokens or more",
+    "long": f"heads for half the processors at most, and rows of {_LEAST_LONG_ROW} tokens or more",
     "few": "heads for half the processors at most",
     "many": "any other call",
 }
 _KNOBS: list[Knob[ChunkSpec]] = [
     Knob("wgmma", FLAG, "the consumers multiply with wgmma, four waves together, instead of each on its own", "sm_90"),
-    Knob("pieces", FLAG, "rows are cut into pieces that run side by side", "a call without snapshots"),
+    Knob("pieces", FLAG, "rows are cut into pieces that run side by side"),
+    Knob(
+        "fused", FLAG, "the kernel applies the conv, and with BPV 1 the norm", "conv or norm", lambda x: x.request.fused
+    ),
+    Knob(
+        "coupled",
+        FLAG,
+        "the consumers take two chunks at once",
+        "GDN in bf16 without conv or norm; wgmma; an even NP",
+        _couples,
+    ),
 ]
 
 
@@ -49,8 +68,6 @@ class PrefillFamily(Family[ChunkSpec]):
         return None if fits else f"no tile of the chunked kernel fits {target.name} at this head size"
 
     def refusal(self, signature: LayerSignature, target: Target, config: Config) -> str | None:
-        if config.has("pieces") and signature.has_snapshots:
-            return "rows that are cut into pieces take no snapshots"
         return self.spec(signature, target, config).refusal
 
     def spec(self, signature: LayerSignature, target: Target, config: Config) -> ChunkSpec:
@@ -58,18 +75,22 @@ class PrefillFamily(Family[ChunkSpec]):
         return ChunkSpec(route, target, _tile(config), route.precisions[0])
 
     def adapt(self, signature: LayerSignature, target: Target, rows: Measured) -> tuple[list[Config], str | None]:
-        route, tiles = Route.of(signature), [_tile(config) for config in rows.configs]
+        route, measured = Route.of(signature), [_tile(config) for config in rows.configs]
+        tiles = measured
+        spec = functools.partial(ChunkSpec, route, target, precision=route.precisions[0])
         if rows.target != target.name:
-            tiles = list(map(_without_wgmma, tiles))
+            tiles = list(map(_borrowed, tiles))
             # Two workgroups with half the producers each do as much, and fill each other's waits at a handover.
             halved = tiles[_MANY]._replace(producers=max(1, tiles[_MANY].producers // 2))
-            tiles[_MANY] = halved if ChunkSpec(route, target, halved, route.precisions[0]).min_waves else tiles[_MANY]
-        if signature.has_snapshots:
-            tiles[_LONG] = tiles[_FEW]
-        objections = (ChunkSpec(route, target, tile, route.precisions[0]).refusal for tile in tiles)
-        return [_config(_nearest(route, target, x, route.precisions[0]).tile) for x in tiles], next(
-            filter(None, objections), None
-        )
+            tiles[_MANY] = halved if spec(halved).registers.min_waves else tiles[_MANY]
+        if rows.head_size != (route.request.key_dim, route.request.value_dim) or not _couples(spec(tiles[0])):
+            tiles = [tile._replace(coupled=False) for tile in tiles]
+        nearest = [_nearest(route, target, tile, route.precisions[0]).tile for tile in tiles]
+        nearest = [
+            x if x == tile or _pays_to_fuse(x) else x._replace(fused=False)
+            for x, tile in zip(nearest, measured, strict=True)
+        ]
+        return list(map(_config, nearest)), next(filter(None, (spec(tile).refusal for tile in tiles)), None)
 
     def plan(
         self, signature: LayerSignature, target: Target, choices: Sequence[Choice], *, dense: bool, processors: int
@@ -78,28 +99,22 @@ class PrefillFamily(Family[ChunkSpec]):
             return Plan(
                 {0: functools.partial(passes.token_by_token, signature, choices[0].spec, target)}, limits=passes.LIMITS
             )
-        route, tile = Route.of(signature), _REDO_TILE if target.name == "sm_90" else _without_wgmma(_REDO_TILE)
-        redo = [_nearest(route, target, tile, precision) for precision in route.precisions[1:]]
         select = self.selector(signature, choices, processors)
         # A layer of many heads never has few for the GPU, and need not compile for that.
         bands = {select(*sizes) for sizes in ((0, 0), (1, 1), (1, _LEAST_LONG_ROW))}
-        has_pieces = any(choices[band].config.has("pieces") for band in bands)
-        variants = {
-            x: functools.partial(passes.chunked, signature, [choices[x].spec, *redo], has_pieces, processors)
-            for x in bands
-        }
+        route, tile = Route.of(signature), _REDO_TILE._replace(fused=any(x.config.has("fused") for x in choices))
+        redo = _nearest(route, target, tile, "split") if len(route.precisions) > 1 else None
+        variants = {x: functools.partial(passes.chunked, signature, choices[x].spec, redo, processors) for x in bands}
         return Plan(variants, select, limits=passes.LIMITS)
 
     def selector(self, signature: LayerSignature, choices: Sequence[Choice], processors: int) -> Rule:
-        """Whether a call's heads could each take many processors, could take two, or fill the GPU."""
+        """Whether a call's heads fill the GPU; and if not, whether its rows are worth cutting."""
         heads, is_ragged = signature.request.value_heads, signature.tokens == "ragged"
 
         def select(rows: int, tokens: int) -> int:
-            if 0 < rows * heads * _LEAST_PIECES <= processors and tokens >= _LEAST_LONG_ROW * (
-                rows if is_ragged else 1
-            ):
-                return _LONG
-            return _FEW if 0 < rows * heads * 2 <= processors else _MANY
+            if not 0 < rows * heads * 2 <= processors:
+                return _MANY
+            return _LONG if tokens >= _LEAST_LONG_ROW * (rows if is_ragged else 1) else _FEW
 
         return select if len(choices) > 1 else first
 
@@ -116,6 +131,7 @@ class PrefillFamily(Family[ChunkSpec]):
     def seeds(self, signature: LayerSignature, target: Target, band: str | None) -> Iterable[Config]:
         """For each shape of the consumers, the two most producers that fit."""
         legal = _fitting(route := Route.of(signature), target, route.precisions[0])
+        legal = [tile for tile in legal if tile.fused == (tile.parts == 1)]
         likely = [tile for tile in legal if tile.parts <= _MAX_SWEPT_PARTS and tile.pieces == (band == "long")]
         likely = sorted(likely or [tile for tile in legal if not tile.pieces], key=lambda x: (x[1:], -x.producers))
         return (
@@ -130,16 +146,22 @@ class PrefillFamily(Family[ChunkSpec]):
 
 
 def _tile(config: Config) -> ChunkTile:
-    return ChunkTile._make((*config.tile, config.has("wgmma"), config.has("pieces")))
+    return ChunkTile._make((*config.tile, *map(config.has, ChunkTile._fields[3:])))
 
 
 def _config(tile: ChunkTile) -> Config:
-    return Config.of(tile[:3], {"wgmma": tile.wgmma, "pieces": tile.pieces})
+    return Config.of(tile[:3], dict(zip(ChunkTile._fields[3:], tile[3:], strict=True)))
 
 
-def _without_wgmma(tile: ChunkTile) -> ChunkTile:
-    """Each wave then reads the keys for itself, so with a whole head in the workgroup it takes twice the rows."""
-    return tile._replace(wgmma=False, row_tiles=2 if tile.parts == 1 else tile.row_tiles)
+def _pays_to_fuse(tile: ChunkTile) -> bool:
+    """Fewer producers would leave SIMD units idle, and each workgroup of a head would convolve q and k again."""
+    return tile.producers >= _USUAL_PRODUCERS and tile.parts == 1
+
+
+def _borrowed(tile: ChunkTile) -> ChunkTile:
+    """Without wgmma, a wave reads the keys for itself, so in a whole head's workgroup it takes twice the rows."""
+    producers, row_tiles = min(tile.producers, _USUAL_PRODUCERS), 2 if tile.parts == 1 else tile.row_tiles
+    return tile._replace(producers=producers, row_tiles=row_tiles, wgmma=False, coupled=False)
 
 
 @functools.cache
@@ -152,12 +174,15 @@ def _nearest(route: Route, target: Target, wanted: ChunkTile, precision: Precisi
     def distance(spec: ChunkSpec) -> tuple[float, ...]:
         other = spec.tile
         producers, strips, parts = (abs(math.log(x / y)) for x, y in zip(other[:3], wanted[:3], strict=True))
+        usual = abs(math.log(min(other.producers, _USUAL_PRODUCERS) / min(wanted.producers, _USUAL_PRODUCERS)))
         padding = math.log(spec.span * other.parts / route.request.value_dim)
-        apart = 2 * producers + parts + padding + 0.1 * strips + 0.5 * (other.wgmma != wanted.wgmma)
-        return spec.may_spill, other != wanted, apart
+        apart = 1.5 * usual + 0.5 * producers + parts + padding + 0.1 * strips + 0.5 * (other.wgmma != wanted.wgmma)
+        return spec.registers.may_spill, other != wanted, apart
 
-    fitting = _fitting(route, target, precision)
-    alike = [tile for tile in fitting if tile.pieces == wanted.pieces] or fitting
+    kept = wanted.pieces, wanted.fused
+    alike = (
+        x for x in _fitting(route, target, precision) if (x.pieces, x.fused) == kept and x.coupled <= wanted.coupled
+    )
     return min((ChunkSpec(route, target, tile, precision) for tile in alike), key=distance)
 
 

@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
+from dataclasses import replace
 
-from deltawave.compiler.ir import BF16, F16, F32, I32
+from deltawave.compiler.ir import BF16, F32, I32, DType
 from deltawave.compiler.targets import Target
 from deltawave.kernels.conv.final_state import final_state_groups, final_state_kernel
 from deltawave.kernels.decode.gpu.kernel import decode_kernel
 from deltawave.kernels.decode.spec import Spec
-from deltawave.kernels.formula import TOKENS, Formula
+from deltawave.kernels.formula import ROWS, TOKENS, Formula
 from deltawave.kernels.layer.operands import CONVOLVED, LOW_HALF
 from deltawave.kernels.layer.rows import search_steps
 from deltawave.kernels.layer.signature import LayerSignature
 from deltawave.kernels.plan import Launch, Limit, Scalars, Scratch, Variant
 from deltawave.kernels.prefill.cpu.kernel import prefill_kernel
 from deltawave.kernels.prefill.gpu import conv_and_norm, pieces
+from deltawave.kernels.prefill.gpu.chain import chain_groups, chain_kernel
 from deltawave.kernels.prefill.gpu.kernel import chunked_kernel
-from deltawave.kernels.prefill.spec import ChunkSpec, Route
+from deltawave.kernels.prefill.route import Route
+from deltawave.kernels.prefill.spec import ChunkSpec
 
 LIMITS = (Limit(TOKENS, 1 << 30, "q has {tokens} tokens; the limit is 2^30"),)
 """So that looking a few chunks ahead cannot overflow."""
@@ -32,79 +34,101 @@ def token_by_token(signature: LayerSignature, spec: Spec | None, target: Target)
         return _on_cpu(signature, target)
     if spec.request.fused:
         return _in_one_kernel(signature.for_any_length({}), spec, target)
-    workspace = between_passes(signature, Route.of(signature, chunked=False))
-    signature = signature.for_any_length(workspace)
-    recurrence = Launch(decode_kernel(_wired(signature), spec), signature.grid_rows * spec.groups_per_row)
-    return Variant(_with_conv_and_norm(signature, target, [recurrence]), workspace, _SCALARS)
+    request, route = signature.request, Route.of(signature, chunked=False)
+    workspace = _convolved(signature, route) | _raw(signature, route)
+    wired = _wired(signature, workspace)
+    launches = [
+        *_conv_pass(signature, route, target),
+        Launch(decode_kernel(wired.recurrence, spec), wired.grid_rows * spec.groups_per_row),
+        *_norm_pass(signature, route, target),
+        *([_final_conv_state(signature.for_any_length({}), target)] if request.conv else []),
+    ]
+    return Variant(launches, workspace, _SCALARS)
 
 
-def chunked(signature: LayerSignature, specs: Sequence[ChunkSpec], has_pieces: bool, processors: int) -> Variant:
-    """`specs` are the first kernel's, and that of the one that redoes heads.
+def chunked(signature: LayerSignature, spec: ChunkSpec, redo: ChunkSpec | None, processors: int) -> Variant:
+    """A kernel has only the workspace that it needs, so that calls of every size share the one that redoes heads."""
+    spec, route, target = replace(spec, may_norm=redo is None or redo.norms), spec.route, spec.target
+    marks = {"redo": Scratch(I32, signature.grid_rows, (spec.request.value_heads,))} if redo else {}
 
-    With `has_pieces`, another variant cuts rows. This one then has its operands too, though empty, so that the two
-    share their other kernels.
-    """
-    first, target, scalars = specs[0], specs[0].target, dict(_SCALARS)
-    workspace, count = between_passes(signature, first.route), Formula.of(0)
-    if first.tile.pieces:
-        is_ragged, count = signature.tokens == "ragged", signature.stretches(Formula.of("piece_tokens"))
-        scalars["piece_tokens"] = functools.partial(pieces.piece_tokens, first.groups, is_ragged, processors)
-    if has_pieces:
-        heads, size, rows = first.request.value_heads, first.request.key_dim, first.request.value_dim
-        workspace["summaries"] = Scratch(F32, count, (heads, rows + size, size))
-        workspace["starts"] = Scratch(F32, count, (heads, rows, size))
-        workspace |= {"margins": Scratch(F32, count, (heads,))} if "redo" in workspace else {}
-    signature = signature.for_any_length(workspace)
-    wired, launches = _wired(signature), []
-    for spec in specs:
-        if spec.tile.pieces:
-            launches.append(Launch(chunked_kernel(wired, spec.summary), count * spec.summary.groups))
-            launches.append(
-                Launch(pieces.chain_kernel(wired, target), wired.grid_rows * pieces.chain_groups(spec.request))
-            )
-        launches.append(
-            Launch(chunked_kernel(wired, spec), (count if spec.tile.pieces else wired.grid_rows) * spec.groups)
-        )
-    return Variant(_with_conv_and_norm(signature, target, launches), workspace, scalars)
+    def needs(kernel: ChunkSpec) -> dict[str, Scratch]:
+        convolved = {} if kernel.convolves else _convolved(signature, route)
+        return convolved | ({} if kernel.norms else _raw(signature, route)) | marks
+
+    workspace, scalars, launches = needs(spec), _SCALARS, [] if spec.convolves else _conv_pass(signature, route, target)
+    if spec.tile.pieces:
+        workspace |= pieces.workspace(signature, has_margins=bool(redo))
+        scalars = {**scalars, **pieces.scalars(signature, spec, processors)}
+    launches += (_in_pieces if spec.tile.pieces else _in_rows)(_wired(signature, workspace), spec)
+    norm = [] if spec.norms else _norm_pass(signature, route, target)
+    again = _in_rows(_wired(signature, needs(redo)), redo) if redo else []
+    launches += norm + again if redo and redo.norms else again + norm
+    if spec.request.conv:
+        launches.append(_final_conv_state(signature.for_any_length({}), target))
+    return Variant(launches, workspace, scalars)
 
 
-def between_passes(signature: LayerSignature, route: Route) -> dict[str, Scratch]:
-    request, workspace = signature.request, {}
-    keys, values = (request.key_heads, request.key_dim), (request.key_heads, request.group, request.value_dim)
-    by_token = functools.partial(
-        Scratch, count=signature.all_tokens, row_length=0 if signature.tokens == "ragged" else TOKENS
+def _in_rows(signature: LayerSignature, spec: ChunkSpec) -> list[Launch]:
+    return [Launch(chunked_kernel(signature, spec, "row"), signature.grid_rows * spec.groups)]
+
+
+def _in_pieces(signature: LayerSignature, spec: ChunkSpec) -> list[Launch]:
+    count = pieces.count(signature)
+    return [
+        Launch(chunked_kernel(signature, spec, "lead"), count * spec.summary.groups),
+        Launch(chain_kernel(signature, spec.target), ROWS * chain_groups(spec.request)),
+        Launch(chunked_kernel(signature, spec, "rest"), count * spec.groups),
+        Launch(pieces.commit_kernel(signature, spec.target), ROWS * pieces.commit_groups(spec.request)),
+    ]
+
+
+def _conv_pass(signature: LayerSignature, route: Route, target: Target) -> list[Launch]:
+    if not signature.request.conv:
+        return []
+    kernel = conv_and_norm.conv_kernel(signature.for_any_length(_convolved(signature, route)), target)
+    return [Launch(kernel, _stretches(signature) * conv_and_norm.conv_groups(signature.request))]
+
+
+def _norm_pass(signature: LayerSignature, route: Route, target: Target) -> list[Launch]:
+    if not signature.request.norm:
+        return []
+    raw = _raw(signature, route)
+    kernel = conv_and_norm.norm_kernel(signature.for_any_length(raw).wired({} if raw else {"raw": "out"}), target)
+    return [Launch(kernel, _stretches(signature) * signature.request.value_heads)]
+
+
+def _stretches(signature: LayerSignature) -> Formula:
+    return signature.stretches(conv_and_norm.STRETCH)
+
+
+def _convolved(signature: LayerSignature, route: Route) -> dict[str, Scratch]:
+    """What the conv's pass writes."""
+    types = dict(zip("qkv", route.inputs, strict=True)) | dict.fromkeys(
+        LOW_HALF.values() if route.has_lows else (), BF16
     )
-    if request.conv:
-        for name, dtype, shape in zip("qkv", route.inputs, (keys, keys, values), strict=True):
-            workspace[CONVOLVED[name]] = by_token(dtype, shape=shape)
-        workspace |= {CONVOLVED[name]: by_token(BF16, shape=keys) for name in LOW_HALF.values() if route.has_lows}
-    # Before its norm, an output may be too small for f16; and token by token, nothing else is rounded.
-    if request.norm and ((output := signature.type_of("v")) is F16 or (output is BF16 and not route.precisions)):
-        workspace["raw"] = by_token(F32, shape=values)
-    if len(route.precisions) > 1:
-        workspace["redo"] = Scratch(I32, signature.grid_rows, (request.value_heads,))
-    return workspace
+    return {CONVOLVED[x]: _by_token(signature, x, dtype) for x, dtype in types.items() if signature.request.conv}
 
 
-def _wired(signature: LayerSignature) -> LayerSignature:
+def _raw(signature: LayerSignature, route: Route) -> dict[str, Scratch]:
+    """What the norm's pass reads, unless that is `out`.
+
+    Before its norm, an output may be too small for f16; and token by token, nothing else is rounded.
+    """
+    dtype = BF16 if route.precisions else F32
+    return {"raw": _by_token(signature, "v", dtype)} if signature.request.norm and dtype is not route.output else {}
+
+
+def _by_token(signature: LayerSignature, like: str, dtype: DType) -> Scratch:
+    request = signature.request
+    shape = (request.group, request.value_dim) if like == "v" else (request.key_dim,)
+    row_length = 0 if signature.tokens == "ragged" else TOKENS
+    return Scratch(dtype, signature.all_tokens, (request.key_heads, *shape), row_length)
+
+
+def _wired(signature: LayerSignature, workspace: Mapping[str, Scratch]) -> LayerSignature:
     """The recurrence reads what the conv's pass wrote, and writes what the norm's will read."""
-    inputs: Mapping[str, str] = {name: scratch for name, scratch in CONVOLVED.items() if scratch in signature}
-    return signature.recurrence.wired({**inputs, "out": _raw(signature)})
-
-
-def _raw(signature: LayerSignature) -> str:
-    return "raw" if "raw" in signature else "out"
-
-
-def _with_conv_and_norm(signature: LayerSignature, target: Target, launches: list[Launch]) -> list[Launch]:
-    request, stretches = signature.request, signature.stretches(conv_and_norm.STRETCH)
-    if request.conv:
-        conv = Launch(conv_and_norm.conv_kernel(signature, target), stretches * conv_and_norm.conv_groups(request))
-        launches = [conv, _final_conv_state(signature, target), *launches]
-    if request.norm:
-        norm = conv_and_norm.norm_kernel(signature.wired({"raw": _raw(signature)}), target)
-        launches = [*launches, Launch(norm, stretches * request.value_heads)]
-    return launches
+    names = {**CONVOLVED, "out": "raw"}
+    return signature.for_any_length(workspace).wired({name: x for name, x in names.items() if x in workspace})
 
 
 def _in_one_kernel(signature: LayerSignature, spec: Spec, target: Target) -> Variant:

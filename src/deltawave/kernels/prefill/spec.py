@@ -5,23 +5,21 @@ from __future__ import annotations
 import itertools
 import math
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple, TypeAlias
+from typing import NamedTuple
 
-from deltawave.compiler.ir import BF16, F32, DType
+from deltawave.compiler.ir import BF16, F32
 from deltawave.compiler.matrix import SIDE
 from deltawave.compiler.shared_tile import BLOCK
 from deltawave.compiler.targets import Target
+from deltawave.compiler.values import Mask, Value
 from deltawave.kernels.layer.request import Request
-from deltawave.kernels.layer.signature import LayerSignature
+from deltawave.kernels.prefill.registers import Registers
+from deltawave.kernels.prefill.route import Precision, Route
 
 CHUNK = SIDE
-LINE = 64
-"""The 16-bit numbers in a cache line."""
+LINE_BYTES = 128
 PADDED = SIDE + 4
 """The length of a scratch matrix's rows, at which the lanes' rows fall into different banks."""
-
-Precision: TypeAlias = Literal["single", "split"]
-"""Whether the consumers' operands are one bf16 number each, or a high and a low one."""
 
 
 class ChunkTile(NamedTuple):
@@ -35,42 +33,18 @@ class ChunkTile(NamedTuple):
     """Consume with `wgmma`, four waves together, instead of each on its own."""
     pieces: bool = False
     """Cut rows into pieces that run side by side."""
+    fused: bool = False
+    """Apply the conv, and the norm if BPV is 1, within the kernel."""
+    coupled: bool = False
+    """The consumers take two chunks at once."""
 
 
 TILE_AXES = {"NP": (1, 2, 3, 4, 6, 8), "RT": (1, 2), "BPV": (1, 2, 4, 8, 16)}
-TILES = tuple(itertools.starmap(ChunkTile, itertools.product(*TILE_AXES.values(), *[(False, True)] * 2)))
+TILES = tuple(itertools.starmap(ChunkTile, itertools.product(*TILE_AXES.values(), *[(False, True)] * 4)))
 
-_SIMD_UNITS = 4
-_REGISTERS_BESIDE_STATE = 72
-_PRODUCER_REGISTERS = {"gdn": 160, "kda": 216}
-_WMMA_REGISTERS_BESIDE_STATE, _WMMA_PRODUCER_REGISTERS = 160, 248
-_REGISTERS_BESIDE_LOADS, _REGISTERS_BESIDE_OPERANDS = 104, 32
-
-
-class Route(NamedTuple):
-    """How a GPU takes a layer, as far as its types and its gate decide."""
-
-    request: Request
-    """Of the recurrence alone."""
-    precisions: tuple[Precision, ...]
-    """Of the chunked kernels, in order. With none, the recurrence goes token by token."""
-    inputs: tuple[DType, ...]
-    """The types in which q, k and v reach the recurrence."""
-    has_lows: bool = False
-    """Whether q and k each arrive with a second bf16 tensor, `q_low` and `k_low`, of what their rounding left out."""
-
-    @staticmethod
-    def of(signature: LayerSignature, *, chunked: bool = True) -> Route:
-        request, inputs = signature.request, tuple(map(signature.type_of, "qkv"))
-        precisions: tuple[Precision, ...] = ("split",) if signature.writes == "strong" else ("single", "split")
-        if not chunked or F32 in inputs:
-            precisions = ()
-        if not request.conv:
-            return Route(request.recurrence, precisions, inputs)
-        # Only v may be rounded on its way from the conv, and only if no write is strong.
-        keys = BF16 if precisions and request.kind == "gdn" else F32
-        values = BF16 if precisions and signature.writes == "mild" else F32
-        return Route(request.recurrence, precisions, (keys, keys, values), keys is BF16)
+_OF_VALUES = ("v", "z", "out")
+_SPARE_STAGES = 2
+_ALIGNING_BYTES = 80
 
 
 @dataclass(frozen=True)
@@ -80,29 +54,44 @@ class ChunkSpec:
     tile: ChunkTile
     precision: Precision = "single"
     is_summary: bool = False
+    may_norm: bool = True
+    """If not, the norm stays a pass for the sake of another kernel of the call."""
 
     @property
     def request(self) -> Request:
         return self.route.request
 
     @property
-    def job(self) -> str:
-        return "summary" if self.is_summary else "piece" if self.tile.pieces else "row"
+    def convolves(self) -> bool:
+        return self.tile.fused and self.request.conv
+
+    @property
+    def norms(self) -> bool:
+        """A token's norm needs all the rows of its head."""
+        return self.tile.fused and self.request.norm and self.parts == 1 and self.may_norm and not self.is_summary
+
+    @property
+    def together(self) -> int:
+        """The chunks that the consumers take at once."""
+        return 2 if self.tile.coupled else 1
 
     @property
     def summary(self) -> ChunkSpec:
-        """The launch that comes before the pieces'. It has DK more rows, in workgroups of the same size."""
-        parts = math.ceil((self.request.value_dim + self.request.key_dim) / self.span)
-        return replace(self, is_summary=True, tile=self.tile._replace(parts=parts))
+        """It has DK more rows, in more workgroups of the same size."""
+        return replace(self, is_summary=True)
 
     @property
     def rows(self) -> int:
         return self.request.value_dim + self.request.key_dim * self.is_summary
 
     @property
+    def parts(self) -> int:
+        return math.ceil(self.rows / self.span) if self.is_summary else self.tile.parts
+
+    @property
     def consumers(self) -> int:
         together = 4 if self.tile.wgmma else 1
-        return together * math.ceil(self.rows / (self.tile.parts * self.tile.row_tiles * SIDE * together))
+        return together * math.ceil(self.request.value_dim / (self.tile.parts * self.tile.row_tiles * SIDE * together))
 
     @property
     def span(self) -> int:
@@ -114,9 +103,15 @@ class ChunkSpec:
         return (self.consumers + self.tile.producers) * self.target.wave_size
 
     @property
+    def stages_output(self) -> bool:
+        """Whether the consumers leave their output in the stage, for a producer to write to memory."""
+        is_plain = self.tile.wgmma and not self.request.norm and self.route.inputs[2] is self.route.output
+        return self.norms or (is_plain and not self.is_summary)
+
+    @property
     def groups(self) -> int:
         """For each row, or each piece."""
-        return self.request.value_heads * self.tile.parts
+        return self.request.value_heads * self.parts
 
     @property
     def blocks(self) -> int:
@@ -128,38 +123,60 @@ class ChunkSpec:
         return 1 if self.precision == "single" else 2
 
     @property
-    def copies_keys(self) -> bool:
-        """Whether q and k reach the matrix instructions as they are stored."""
-        return self.request.kind == "gdn" and self.route.inputs[:2] == (BF16, BF16)
+    def keys(self) -> tuple[str, ...]:
+        return ("k",) if self.is_summary else ("k", "q")
+
+    @property
+    def _has_exact_keys(self) -> bool:
+        """Whether GDN's q and k are single bf16 numbers."""
+        return self.route.inputs[:2] == (BF16, BF16) and not self.route.has_lows
 
     @property
     def rounds_queries(self) -> bool:
         """Whether the outputs come from a bf16 q that has lost a low half."""
-        has_low = self.route.has_lows or self.route.inputs[0] is not BF16
-        return has_low and self.request.kind == "gdn" and self.precision == "single" and not self.is_summary
+        return "k_low" in self.subtiles and "q_low" not in self.subtiles and not self.is_summary
 
     @property
     def subtiles(self) -> tuple[str, ...]:
         """Of the keys' shared tile. `w` is k decayed to the chunk's end; under GDN's one decay, k stands in for it."""
-        if self.copies_keys:
-            return "k", "q", *("k_low", "q_low")[: self.halves * self.route.has_lows]
-        low = ("k_low", "q_low") if self.precision == "split" else ("k_low",) * (self.request.kind == "gdn")
-        return "k", "q", *low, *("w", "w_low") * (self.request.kind == "kda")
+        lows = ("k_low", "q_low")
+        if self.request.kind == "kda":
+            return "k", "q", *(lows if self.precision == "split" else ()), "w", "w_low"
+        return "k", "q", *(() if self._has_exact_keys else lows[: self.halves])
 
-    @property
-    def key_stages(self) -> int:
-        """The pipeline's depth for keys. Asynchronous copies run a step ahead of all else."""
-        return 3 if self.copies_keys and self.target.copies_async else 2
-
-    def subtiles_of(self, name: str) -> list[int]:
+    def subtiles_of(self, name: str) -> tuple[int, ...]:
         """The numbers of a matrix's subtiles: the high one, and the low one if it has one."""
-        return [self.subtiles.index(subtile) for subtile in (name, f"{name}_low") if subtile in self.subtiles]
+        return tuple(self.together * self.subtiles.index(x) for x in (name, f"{name}_low") if x in self.subtiles)
 
     @property
-    def update_rounds(self) -> int:
-        """ptxas reads all the keys of a round at once. Beside two strips, both halves of all GDN's would spill."""
-        has_two_strips = self.target.family == "nvidia" and not self.tile.wgmma and self.tile.row_tiles == 2
-        return 2 if has_two_strips and self.request.kind == "gdn" and "k_low" in self.subtiles else 1
+    def fetched(self) -> tuple[str, ...]:
+        """The operands that are copied into each stage."""
+        has_lows = self.route.has_lows and not self.convolves
+        return *self.keys, *(f"{x}_low" for x in self.keys if has_lows and f"{x}_low" in self.subtiles), "v"
+
+    @property
+    def fetched_bytes(self) -> int:
+        """In whole lines."""
+        sizes = {x: 2 if self.convolves else dtype.size for x, dtype in zip("qkv", self.route.inputs, strict=True)}
+        return CHUNK * LINE_BYTES * sum(math.ceil(self.columns(x) * sizes[x[0]] / LINE_BYTES) for x in self.fetched)
+
+    @property
+    def converted(self) -> tuple[str, ...]:
+        """Those that the prologue then rewrites."""
+        if self.convolves:
+            return self.fetched
+        return self.keys if self.request.kind == "gdn" and self.route.inputs[:2] != (BF16, BF16) else ()
+
+    def columns(self, name: str) -> int:
+        """An operand's, in a stage."""
+        return self.span if name in _OF_VALUES else self.blocks * BLOCK
+
+    def channel(self, name: str, column: Value, first_row: Value) -> tuple[Value, Mask]:
+        """The channel of one of those, for the workgroup with these rows of the state; and whether it exists."""
+        if name in _OF_VALUES:
+            size = self.request.value_dim
+            return first_row + column, self.span * self.parts == size or first_row + column < size
+        return column, self.request.key_dim % BLOCK == 0 or column < self.request.key_dim
 
     @property
     def value_pitch(self) -> int:
@@ -168,71 +185,38 @@ class ChunkSpec:
         return ((self.span * size + 31) // 64 * 64 + 32) // size
 
     @property
-    def scratch_tiles(self) -> int:
-        """A producer's. On AMD the diagonal of q . q takes the first one's padding, so that two workgroups fit."""
-        return 2 if self.target.family == "amd" else 3
+    def stage_decays(self) -> int:
+        return self.blocks * BLOCK if self.request.kind == "kda" else 4
+
+    @property
+    def stages(self) -> int:
+        """A ring needs one for each producer and one for the consumers. More let the producers get ahead."""
+        producers = self.tile.producers
+        if not self.target.has_mbarriers:
+            return 2 * producers
+        fitting = (self.target.shared_bytes - self._fixed_bytes) // self._stage_bytes
+        least = producers + self.together
+        return max(least, min(fitting, least + _SPARE_STAGES) // self.together * self.together)
 
     @property
     def shared_bytes(self) -> int:
-        tiles = self.key_stages * self.blocks * len(self.subtiles) + 4
-        decays = self.blocks * BLOCK if self.request.kind == "kda" else 4
-        chunk = tiles * SIDE * SIDE * BF16.size + CHUNK * self.value_pitch * self.route.inputs[2].size
-        chunk += (2 * CHUNK + decays) * F32.size
-        scratch = (self.scratch_tiles * SIDE * PADDED + 2 * CHUNK + 4) * F32.size
-        return self.tile.producers * (2 * chunk + scratch)
+        return self.stages * self._stage_bytes + self._fixed_bytes
 
     @property
-    def min_waves(self) -> int:
-        """On each of AMD's SIMD units, if LLVM has to save registers for a second workgroup. Otherwise zero."""
-        fits_twice = 2 * self.shared_bytes <= self.target.shared_bytes and self._likely <= self._available(2)
-        return self._waves_per_simd(2) if self.target.family == "amd" and fits_twice else 0
+    def _stage_bytes(self) -> int:
+        tiles = (self.blocks * len(self.subtiles) + 1 + self.together) * SIDE * BLOCK * BF16.size
+        words = 2 * CHUNK + self.stage_decays + 2 + 4 * self.target.has_mbarriers
+        return tiles + CHUNK * self.value_pitch * self.route.inputs[2].size + 4 * words
 
     @property
-    def may_spill(self) -> bool:
-        """Such a tile can be pinned, but `auto` avoids it."""
-        summary_may = self.job == "piece" and self.target.family == "amd" and self.summary.may_spill
-        return self._likely > self._available(1) or summary_may
+    def _fixed_bytes(self) -> int:
+        scratch = self.tile.producers * (SIDE * PADDED + CHUNK * (1 + (self.request.kind == "gdn")) + 1) * F32.size
+        has_first_low = replace(self, is_summary=False).rounds_queries
+        return scratch + has_first_low * self.blocks * SIDE * BLOCK * BF16.size + _ALIGNING_BYTES
 
     @property
-    def fills_registers(self) -> bool:
-        """Whether ptxas, left to itself, would spill from the producers."""
-        return self.target.family == "nvidia" and self.request.kind == "kda" and self.precision == "split"
-
-    @property
-    def holds_rate(self) -> bool:
-        """Whether KDA's producers have registers to keep the gate's rate in. If not, each slice waits to derive it."""
-        return self.target.name == "sm_90" and self.request.kind == "kda" and not self.fills_registers
-
-    @property
-    def _state_registers(self) -> int:
-        return self.tile.row_tiles * SIDE * self.blocks * BLOCK // self.target.wave_size
-
-    @property
-    def _needed(self) -> int:
-        """About the fewest registers with which a lane can do."""
-        state = self._state_registers
-        if self.target.family == "amd" and self.target.wave_size == 32:
-            return max(state + _WMMA_REGISTERS_BESIDE_STATE, _WMMA_PRODUCER_REGISTERS)
-        operands = state // 2 * self.halves * self.tile.wgmma  # It takes the whole rounded state at once.
-        return max(state + operands + _REGISTERS_BESIDE_STATE, _PRODUCER_REGISTERS[self.request.kind])
-
-    @property
-    def _likely(self) -> int:
-        """What LLVM takes for AMD, where a chunk's loads wait in registers, and so do all of a product's operands."""
-        if self.target.family != "amd":
-            return self._needed
-        keys, values = (LINE * math.ceil(size / LINE) for size in (self.request.key_dim, self.span))
-        by_token = keys * len(self.subtiles) * BF16.size * self.copies_keys + values * self.route.inputs[2].size
-        loads = CHUNK * by_token // (4 * self.target.wave_size)
-        consumer = self._state_registers * (1 + self.halves) + _REGISTERS_BESIDE_OPERANDS
-        return max(self._needed, loads + _REGISTERS_BESIDE_LOADS, consumer)
-
-    def _available(self, workgroups: int) -> int:
-        resident = _SIMD_UNITS * self._waves_per_simd(workgroups) * self.target.wave_size
-        return min(self.target.lane_registers, self.target.workgroup_registers // resident)
-
-    def _waves_per_simd(self, workgroups: int) -> int:
-        return math.ceil(workgroups * self.threads / (_SIMD_UNITS * self.target.wave_size))
+    def registers(self) -> Registers:
+        return Registers(self)
 
     @property
     def refusal(self) -> str | None:
@@ -240,9 +224,11 @@ class ChunkSpec:
         target, tile = self.target, self.tile
         if tile.wgmma and target.name != "sm_90":
             return f"wgmma is sm_90's alone, and the target is {target.name}"
+        if tile.coupled and not (self.request.kind == "gdn" and tile.wgmma and tile.producers % 2 == 0):
+            return "coupled needs GDN, wgmma and an even NP"
         if (tile.parts - 1) * self.span >= self.request.value_dim:
             return f"with BPV {tile.parts}, a workgroup would have none of the {self.request.value_dim} rows"
-        needed, available = self._needed, self._available(1)
+        needed, available = self.registers.needed, self.registers.available()
         if self.threads > target.max_threads or needed > available:
             return f"each of {self.threads} threads needs about {needed} registers, and can have {available}"
         if self.shared_bytes > target.shared_bytes:

@@ -15,6 +15,7 @@ from deltawave.tuning.workloads.base import Arm
 from deltawave.tuning.workloads.steps import Steps
 
 VLLM_CONV = "vllm.model_executor.layers.mamba.ops.causal_conv1d"
+VLLM_NORM = "vllm.models.qwen3_5.common.fused_gdn_gated_norm", "fused_gdn_gated_rms_norm"
 
 
 def vllm(work: Steps) -> Arm:
@@ -30,7 +31,7 @@ def with_vllms_conv_and_norm(work: Steps, step: Callable[[int, Tensor], Tensor])
     if not request.fused:
         return lambda number: step(number, work.sets[number].qkv)
     conv = load(VLLM_CONV, "causal_conv1d_update")
-    norm = load("vllm.models.qwen3_5.common.fused_gdn_gated_norm", "fused_gdn_gated_rms_norm")
+    norm = load(*VLLM_NORM)
     convolved, gates, out = torch.empty_like(work.sets[0].qkv), [x.z.flatten(1) for x in work.sets], work.out.flatten(1)
     sizes = request.value_heads, request.value_dim
 

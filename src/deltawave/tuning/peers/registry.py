@@ -6,7 +6,8 @@ from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 from deltawave.compiler.targets import Target
-from deltawave.tuning.peers import aiter, cpu, cycles, gpu, prompts, training
+from deltawave.tuning.peers import aiter, cpu, cycles, gpu, prompts, recurrences, training
+from deltawave.tuning.peers.chains import chain
 from deltawave.tuning.shapes import Shape
 from deltawave.tuning.workloads.base import Arm
 
@@ -21,8 +22,15 @@ PEERS: dict[tuple[str, str], Peers] = {
         "AITER fused": aiter.fused,
     },
     ("steps", "cpu"): {"llama.cpp": cpu.llama_cpp, "transformers": cpu.transformers},
-    ("prompts", "nvidia"): {"FLA": prompts.fla, "FlashInfer": prompts.flashinfer},
-    ("prompts", "amd"): {"FLA": prompts.fla},
+    ("prompts", "nvidia"): {
+        "FLA": chain(recurrences.fla),
+        "FlashInfer": chain(recurrences.flashinfer),
+        "FlashInfer unsplit": chain(recurrences.flashinfer_unsplit),
+        "FlashQLA": chain(recurrences.flash_qla),
+        "cuDNN": chain(recurrences.cudnn),
+        "FlashKDA": chain(recurrences.flash_kda),
+    },
+    ("prompts", "amd"): {"FLA": chain(recurrences.fla)},
     ("prompts", "cpu"): {"llama.cpp": prompts.llama_cpp, "transformers": prompts.transformers},
     ("training", "nvidia"): {"FLA": training.fla},
     ("training", "amd"): {"FLA": training.fla},

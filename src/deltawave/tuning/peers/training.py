@@ -7,13 +7,15 @@ from collections.abc import Callable, Mapping
 from torch import Tensor
 
 from deltawave.tuning.accuracy import TOLERANCE
-from deltawave.tuning.peers import prompts
+from deltawave.tuning.peers import prompts, recurrences
+from deltawave.tuning.peers.common import require
 from deltawave.tuning.workloads.base import Arm
 from deltawave.tuning.workloads.training import Training
 
 
 def fla(work: Training) -> Arm:
-    kernel = prompts.fla_kernel(work)
+    require(not work.request.fused)
+    kernel = recurrences.fla_kernel(work)
     return _arm(work, lambda x: kernel(*(x[name][None] for name in "qkvab"), cu_seqlens=work.edges)[0])
 
 

@@ -54,7 +54,7 @@ class Workload(ABC):
     is_cyclic: ClassVar[bool] = False
     """If so, a time has to be of all `count` calls."""
     summarises_each_peer: ClassVar[bool] = False
-    """If not, the summary is over each shape's fastest."""
+    """If not, the summary is only over each shape's fastest."""
     count: int
     """Its different calls."""
 

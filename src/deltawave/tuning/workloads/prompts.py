@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,29 +11,31 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.nn.utils.rnn import pad_sequence
 
 from deltawave import reference
 from deltawave.kernels.family import Family
 from deltawave.kernels.layer.example import CONV_WIDTH
 from deltawave.ops.checks import TORCH_TYPES
 from deltawave.ops.operation import Arguments
-from deltawave.ops.parts import Conv, Gate, Norm
+from deltawave.ops.parts import Conv, Norm
 from deltawave.ops.prefill import prefill
 from deltawave.runtime.interface import Runtime
 from deltawave.tuning.accuracy import head_error, prefill_limit
 from deltawave.tuning.shapes import Shape, layer
+from deltawave.tuning.workloads import decays
 from deltawave.tuning.workloads.base import Arm, Workload, WrongResult
 
 _ANCHOR_TOKENS = 64
 _BYTES_PER_CHANNEL = 24  # Of a token: the inputs, their f32 copies, the outputs and the workspace.
-_SWEPT = {"long": (16, 1, 16384), "few": (4, 1, 4096), "many": (4, 8, 1024)}
+_SWEPT = {"long": (4, 1, 8192), "few": (4, 1, 1024), "many": (4, 8, 1024)}
 """For each band: the processors to a head, the rows, and their tokens."""
 
 
 class Prompts(Workload):
     """A plain layer gets what the peers' kernels take: q and k normalised, and g and beta ready, in f32.
 
-    One with conv or norm gets raw projections, and does all the rest itself.
+    One with conv or norm gets what a model has, q, k and v being views of one projection, and does all the rest.
     """
 
     count = 4
@@ -42,30 +45,30 @@ class Prompts(Workload):
 
     def __init__(self, family: Family[Any], shape: Shape, runtime: Runtime) -> None:
         super().__init__(family, shape, runtime)
-        request, device, rows, random = self.request, self.device, shape.batch, self._random
-        tokens, heads = rows * shape.tokens, request.value_heads
-        decays = [heads, request.key_dim] if request.kind == "kda" else [heads]
-        self.q, self.k = (random(tokens, request.key_heads, request.key_dim) for _ in "qk")
-        self.v, self.a, self.b = (
-            random(tokens, heads, request.value_dim),
-            random(tokens, *decays),
-            random(tokens, heads),
-        )
-        self.edges, self.out = torch.arange(rows + 1, device=device) * shape.tokens, torch.empty_like(self.v)
-        self.initial = random(rows, heads, request.value_dim, request.key_dim).to(TORCH_TYPES[request.state])
+        request, random, self.lengths = self.request, self._random, shape.lengths
+        tokens, heads = sum(self.lengths), request.value_heads
+        per_token = [heads, request.key_dim] if request.kind == "kda" else [heads]
+        self.qkv, self.a, self.b = random(tokens, request.channels), random(tokens, *per_token), random(tokens, heads)
+        self.widths = [request.key_heads * request.key_dim] * 2 + [heads * request.value_dim]
+        q, k, v = self.qkv.split(self.widths, 1)
+        self.q, self.k = (x.unflatten(1, (-1, request.key_dim)) for x in (q, k))
+        self.v, self.out = v.unflatten(1, (heads, -1)), v.new_empty(tokens, heads, request.value_dim)
+        self.edges = torch.tensor([0, *itertools.accumulate(self.lengths)], dtype=torch.int32, device=self.device)
+        self.initial = random(shape.batch, heads, request.value_dim, request.key_dim).to(TORCH_TYPES[request.state])
         self.state = self.initial.mT.contiguous().mT if request.layout == "dv" else self.initial.clone()
-        self._conv_state = random(rows, CONV_WIDTH - 1, request.channels).mT
-        self._parts: dict[str, Any] = {"l2norm": request.fused}
+        self.initial_conv_state = random(shape.batch, CONV_WIDTH - 1, request.channels).mT
+        self.parts: dict[str, Any] = {"l2norm": request.fused}
+        rates = decays.rates(shape.decays, torch.rand(per_token, generator=self._generator, device=self.device))
         if request.fused:
-            rate, bias = 0.5 * random(heads).float(), random(*decays).float() - 3
-            self._parts["gate"] = Gate(rate, bias, shape.lower_bound, shape.beta_scale)
+            self.parts["gate"] = decays.gate(shape, rates, 0.1 * random(heads).float())
         else:
             self.q, self.k = (functional.normalize(x.float(), dim=-1).bfloat16() for x in (self.q, self.k))
-            self.a, self.b = functional.logsigmoid(self.a.float() + 3), shape.beta_scale * self.b.float().sigmoid()
+            self.v, self.a = self.v.contiguous(), decays.log_decays(rates, self.a)
+            self.b = shape.beta_scale * self.b.float().sigmoid()
         if request.conv:
-            self._parts["conv"] = Conv(self._conv_state.clone(), 0.5 * random(request.channels, CONV_WIDTH))
+            self.parts["conv"] = Conv(self.initial_conv_state.clone(), 0.5 * random(request.channels, CONV_WIDTH))
         if request.norm:
-            self._parts["norm"] = Norm(
+            self.parts["norm"] = Norm(
                 random(*self.v.shape), 1 + 0.1 * random(request.value_dim), 1e-6, shape.activation
             )
 
@@ -76,7 +79,7 @@ class Prompts(Workload):
 
     @classmethod
     def label(cls, shape: Shape) -> str:
-        return f"{shape.case} {shape.heads} prefill {shape.batch} x {shape.tokens}"
+        return f"{shape.case} {shape.heads} prefill {shape.prompts}"
 
     @classmethod
     def to_sweep(cls, layers: Sequence[Shape], band: str | None, processors: int) -> Sequence[Shape]:
@@ -87,9 +90,7 @@ class Prompts(Workload):
 
     def arguments(self, number: int) -> Arguments:
         return (
-            {name: getattr(self, name) for name in (*"qkvab", "state", "out")}
-            | {"cu_seqlens": self.edges}
-            | self._parts
+            {name: getattr(self, name) for name in (*"qkvab", "state", "out")} | {"cu_seqlens": self.edges} | self.parts
         )
 
     def facts(self, arm: Arm, us: float) -> dict[str, Any]:
@@ -99,7 +100,9 @@ class Prompts(Workload):
             torch.cuda.reset_peak_memory_stats(self.device)
             arm.call(0)
             workspace = torch.cuda.max_memory_allocated(self.device) - torch.cuda.memory_allocated(self.device)
-        return {"rows": self.shape.batch, "tokens": self.shape.tokens, "workspace_bytes": workspace}
+        shape = self.shape
+        sizes = {"rows": shape.batch, "tokens": shape.tokens, "shortest": shape.shortest, "total_tokens": len(self.v)}
+        return sizes | {"decays": shape.decays, "lower_bound": shape.lower_bound, "workspace_bytes": workspace}
 
     def check(self, arm: Arm) -> float:
         expected = self._expected
@@ -114,11 +117,11 @@ class Prompts(Workload):
         self._restore()
         q, k, v = (x.float() for x in (self.q, self.k, self.v))
         state = self.state.to(torch.float32, copy=True)
-        out = self._by_head(prefill(q, k, v, self.a, self.b, state, cu_seqlens=self.edges, **self._parts))
+        out = self._by_head(prefill(q, k, v, self.a, self.b, state, cu_seqlens=self.edges, **self.parts))
         self._restore()
-        start = torch.tensor([0, min(_ANCHOR_TOKENS, self.shape.tokens)], device=self.edges.device)
+        start = torch.tensor([0, min(_ANCHOR_TOKENS, self.lengths[0])]).to(self.edges)
         q, k, v, a, b = (x[: start[1]] for x in (q, k, v, self.a, self.b))
-        parts = self._parts | {x: replace(y, z=y.z[: start[1]]) for x, y in self._parts.items() if x == "norm"}
+        parts = self.parts | {x: replace(y, z=y.z[: start[1]]) for x, y in self.parts.items() if x == "norm"}
         anchor = reference.prefill(q, k, v, a, b, self.initial[:1].double(), cu_seqlens=start, **parts)
         if (error := head_error(out[:1, :, : start[1]], anchor.transpose(0, 1)[None])) > prefill_limit(torch.float32):
             raise WrongResult(f"in f32, the output differs from the reference by {error:.1e}")
@@ -128,7 +131,8 @@ class Prompts(Workload):
         self.state.copy_(self.initial)
         self.out.fill_(torch.nan)
         if self.request.conv:
-            self._parts["conv"].state.copy_(self._conv_state)
+            self.parts["conv"].state.copy_(self.initial_conv_state)
 
     def _by_head(self, out: Tensor) -> Tensor:
-        return out.reshape(self.shape.batch, self.shape.tokens, *out.shape[1:]).transpose(1, 2)
+        """`[rows, Hv, T, DV]`, padded with zeros, so that a wrong short row does not hide among long ones."""
+        return pad_sequence(list(out.split(self.lengths)), batch_first=True).transpose(1, 2)

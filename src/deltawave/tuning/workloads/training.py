@@ -33,7 +33,7 @@ class Training(Prompts):
 
     @classmethod
     def label(cls, shape: Shape) -> str:
-        return f"{shape.case} {shape.heads} training {shape.batch} x {shape.tokens}"
+        return f"{shape.case} {shape.heads} training {shape.prompts}"
 
     def ours(self, config: str | None = None, **changes: Any) -> Arm:
         return Arm(lambda _: self.step(functools.partial(self._forward, gated_delta_rule, self.edges), self.leaves))
@@ -41,7 +41,7 @@ class Training(Prompts):
     @functools.cached_property
     def leaves(self) -> dict[str, Tensor]:
         """All that gets a gradient."""
-        parts = self._parts
+        parts = self.parts
         weights = {f"{part}.{x}": getattr(parts[part], x) for part in _WEIGHTS if part in parts for x in _WEIGHTS[part]}
         return (
             {name: getattr(self, name) for name in "qkvab"}
@@ -77,7 +77,7 @@ class Training(Prompts):
         return run(gated_delta_rule, self.edges, torch.float32)
 
     def _forward(self, function: Callable[..., Sequence[Tensor]], edges: Tensor, x: Mapping[str, Tensor]) -> Tensor:
-        parts = dict(self._parts)
+        parts = dict(self.parts)
         others: dict[str, dict[str, Any]] = {"conv": {"state": None}, "norm": {"z": x.get("z")}}
         for part in _WEIGHTS.keys() & parts.keys():
             parts[part] = replace(parts[part], **{y: x[f"{part}.{y}"] for y in _WEIGHTS[part]}, **others.get(part, {}))

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import TypeAlias
 
 from deltawave.compiler.control import Cell, schedule_fence
@@ -13,9 +15,10 @@ from deltawave.compiler.matrix import SIDE, FragmentLayout
 from deltawave.compiler.shared_tile import BLOCK, Product, Strip, Term, column_runs, left_operands
 from deltawave.compiler.tensor import Tensor
 from deltawave.compiler.values import Mask, Value, concat
+from deltawave.kernels.layer.arguments import Head
 from deltawave.kernels.layer.chunk import Chunk
-from deltawave.kernels.prefill.gpu.pipeline import Stage
-from deltawave.kernels.prefill.spec import ChunkSpec
+from deltawave.kernels.prefill.gpu.stage import Stage
+from deltawave.kernels.prefill.spec import CHUNK, ChunkSpec
 
 Source: TypeAlias = Callable[[Value, Value, int, Mask], Value]
 """From a row of the state, a first column, a count and a mask, to those elements."""
@@ -24,15 +27,15 @@ Source: TypeAlias = Callable[[Value, Value, int, Mask], Value]
 class Consumer:
     """Rows of the state never mix, so waves need nothing from each other. R, U and O have a token for each column."""
 
-    def __init__(self, spec: ChunkSpec, first_channel: Value, wave: Value, initial: Source, out: Tensor | None) -> None:
+    def __init__(self, spec: ChunkSpec, head: Head, first_channel: Value, wave: Value, initial: Source) -> None:
         layout, strips = FragmentLayout.here(), spec.tile.row_tiles
         self._spec, self._layout = spec, layout
         self._height = layout.rows * strips  # A lane's rows are adjacent, across its strips.
         self._local_row = (wave * SIDE + layout.row) * strips
         self._row, size = first_channel + self._local_row, spec.rows
-        self._inside = spec.span * spec.tile.parts == size or self._row < size
+        self._inside = spec.span * spec.parts == size or self._row < size
         self._numbers = range(2 * spec.blocks)
-        self._out = None if out is None else out.transposed.starting_at(self._row).transposed
+        self._out = head.over_time("out").transposed.starting_at(self._row).transposed
 
         def load(row: int, number: int) -> Value:
             return self._gather(number, lambda at, n, mask: initial(self._row + row, at, n, mask & self._inside))
@@ -42,53 +45,89 @@ class Consumer:
             for first in range(0, self._height, layout.rows)
         ]
 
-    def advance(self, chunk: Chunk, stage: Stage) -> None:
+    def advance(self, chunk: Chunk, stages: Sequence[Stage]) -> None:
         """Three products in a chain. All else goes on beside one of them, between its start and its `result`."""
-        spec, layout = self._spec, self._layout
-        state = [[cell.get() for cell in strip] for strip in self._strips]
-        keys = spec.subtiles_of("k") if "q_low" in spec.subtiles else [0]  # Each has q's subtile below it.
-        terms = [term for n in self._numbers for term in _terms([x[n] for x in state], spec.halves, keys, n)]
-        with_keys = Product(stage.keys, terms, 2)
-        values, head_decay = self._values(stage), stage.decay.load()
-        q_scale, k_scale = (
-            layout.in_every_row(stage.scales[i].starting_at(layout.column).load(layout.columns)) for i in range(2)
-        )
-        with_k, with_q = zip(*with_keys.result(), strict=True)
+        spec, state = self._spec, [[cell.get() for cell in strip] for strip in self._strips]
+        decays, with_keys = [stage.decay.load() for stage in stages], self._start_reading(stages[0], state)
+        given = [(self._values(stage), self._scales(stage, 1)) for stage in stages]
+        read = list(zip(*with_keys.result(), strict=True))
 
-        high, *low = left_operands([fma(-k_scale, x, v) for x, v in zip(with_k, values, strict=True)], spec.halves)
-        solved = Product(stage.solved, [Term(high, 0, 0), Term(high, 0, 1), *(Term(x, 0, 0) for x in low)], 2)
-        for number in self._numbers:
-            decay = head_decay if spec.request.kind == "gdn" else self._channel_decays(stage, number)
-            for strip in state:
-                strip[number] *= decay
-        updates, within = zip(*solved.result(), strict=True)
+        terms, solved = list[Term](), []
+        for number, (stage, (values, k_scale)) in enumerate(zip(stages, given, strict=True)):
+            residuals = [fma(-k_scale, x, v) for x, v in zip(read[number], values, strict=True)]
+            high, *low = left_operands(residuals, spec.halves)
+            own = [Term(high, 0, 0), Term(high, 0, 1), *(Term(x, 0, 0) for x in low)]
+            terms = [*(x._replace(number=x.number + 2) for x in terms), *own]
+            with_q = [] if spec.is_summary else read[len(stages) + number]
+            totals = [[self._layout.zeros(), x * self._scales(stage, 0)] for x in with_q]
+            solved.append((stage.solved, terms, len(spec.keys), totals))
+        products = [Product(*x) for x in solved]
+        self._decay(stages[0], state, functools.reduce(Value.__mul__, decays))
+        results = [list(zip(*product.result(), strict=True)) for product in products]
 
-        advanced = self._start_update(stage, state, updates)
-        if self._out is not None:
-            outputs = concat(fma(x, q_scale, y) for x, y in zip(with_q, within, strict=True))
-            for j in range(layout.columns):
-                out = self._out.starting_at(layout.column + j)[chunk.start]
-                out.store(outputs[j :: layout.columns], mask=chunk.has(layout.column + j) & self._inside)
+        updates = [*([x * decays[-1] for x in first[0]] for first in results[:-1]), results[-1][0]]
+        advanced = self._start_update(stages[0], state, updates)
+        for number, (stage, (_, *outputs)) in enumerate(zip(stages, results, strict=True)):
+            if outputs:
+                self._emit(replace(chunk, start=chunk.start + number * CHUNK), stage, concat(*outputs))
         for cells, *parts in zip(self._strips, *(product.result() for product in advanced), strict=True):
             for cell, tile in zip(cells, itertools.chain(*parts), strict=True):
                 cell.set(tile)
 
     def store(self, state: Tensor, stores: Mask) -> None:
         for number in self._numbers:
-            rows = (row for strip in self._strips for row in strip[number].get().split(self._layout.columns))
+            rows = (row for strip in self._strips for row in (strip[number].get()).split(self._layout.columns))
             for i, row in enumerate(rows):
                 for start, columns, mask in self._runs(number):
                     state[self._row + i].starting_at(start).store(row[columns], mask=mask & self._inside & stores)
 
-    def _start_update(self, stage: Stage, state: list[Strip], updates: Sequence[Value]) -> list[Product]:
-        """`state + updates^T w`, from its first columns to its last."""
-        spec, count, products = self._spec, len(self._numbers) // self._spec.update_rounds, []
-        terms = _terms(updates, 2, spec.subtiles_of("w" if "w" in spec.subtiles else "k"))
-        for first in self._numbers[::count]:
-            if first:
+    def _start_reading(self, stage: Stage, state: list[Strip]) -> Product:
+        """The state times each k, and then each q, whose subtiles follow."""
+        spec, so_far = self._spec, list[Strip]()
+        keys = spec.subtiles_of("k")[: 2 if "q_low" in spec.subtiles else 1]
+        for numbers in self._rounds(spec.registers.read_rounds):
+            terms = [term for n in numbers for term in _terms([x[n] for x in state], spec.halves, keys, n)]
+            product = Product(stage.keys, terms, len(spec.keys) * spec.together, so_far)
+            if numbers.stop < self._numbers.stop:
+                so_far = product.result()
+                schedule_fence()  # Or ptxas would round the next operands too soon, and lack the registers.
+        return product
+
+    def _decay(self, stage: Stage, state: list[Strip], head_decay: Value) -> None:
+        for number in self._numbers:
+            decay = head_decay if self._spec.request.kind == "gdn" else self._channel_decays(stage, number)
+            for strip in state:
+                strip[number] *= decay
+
+    def _rounds(self, count: int) -> list[range]:
+        size = len(self._numbers) // count
+        return [self._numbers[first : first + size] for first in self._numbers[::size]]
+
+    def _scales(self, stage: Stage, number: int) -> Value:
+        return self._layout.in_every_row(
+            stage.scales[number].starting_at(self._layout.column).load(self._layout.columns)
+        )
+
+    def _emit(self, chunk: Chunk, stage: Stage, outputs: Value) -> None:
+        layout = self._layout
+        for j in range(layout.columns):
+            token, output = layout.column + j, outputs[j :: layout.columns]
+            if self._spec.stages_output:
+                stage.store_output(layout.column // 4 + j // 4, j % 4, self._local_row, output)
+            else:
+                self._out.starting_at(token)[chunk.start].store(output, mask=chunk.has(token) & self._inside)
+
+    def _start_update(self, stage: Stage, state: list[Strip], updates: Sequence[Sequence[Value]]) -> list[Product]:
+        """`state + updates^T w` for each chunk, from its first columns to its last."""
+        spec, products = self._spec, list[Product]()
+        subtiles = spec.subtiles_of("w" if "w" in spec.subtiles else "k")
+        terms = [term for i, tiles in enumerate(updates) for term in _terms(tiles, 2, [x + i for x in subtiles])]
+        for numbers in self._rounds(spec.registers.update_rounds):
+            if products:
                 schedule_fence()
-            shifted, totals = [x._replace(number=first) for x in terms], [x[first : first + count] for x in state]
-            products.append(Product(stage.keys, shifted, count, totals, transposed=True))
+            shifted = [term._replace(number=numbers.start) for term in terms]
+            totals = [strip[numbers.start : numbers.stop] for strip in state]
+            products.append(Product(stage.keys, shifted, len(numbers), totals, transposed=True))
         return products
 
     def _runs(self, number: int) -> Iterator[tuple[Value, slice, Mask]]:

@@ -2,66 +2,57 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import NamedTuple
 
-from deltawave.compiler.control import Cell, group_id, loop, thread_id
-from deltawave.compiler.ir import I32
-from deltawave.compiler.tensor import Tensor
-from deltawave.compiler.values import Mask, Value, as_value, concat, constant, select
+from deltawave.compiler.control import group_id, thread_id
+from deltawave.compiler.ir import BOOL
+from deltawave.compiler.values import Index, Mask, Value, as_value, concat, count_argument, select
 from deltawave.kernels.layer.arguments import Head, LayerArguments
-from deltawave.kernels.layer.rows import Row, locate_row
+from deltawave.kernels.layer.rows import locate_row
 from deltawave.kernels.layer.snapshots import RowSnapshots
+from deltawave.kernels.prefill.gpu import redo
 from deltawave.kernels.prefill.gpu.consumer import Consumer
-from deltawave.kernels.prefill.gpu.pieces import locate_piece
-from deltawave.kernels.prefill.spec import CHUNK, ChunkSpec
+from deltawave.kernels.prefill.gpu.pieces import PieceOfRow, locate_piece
+from deltawave.kernels.prefill.spec import ChunkSpec
 
 
-class WholeRow:
-    """One head of a row, from its slot to its slot.
+class _Share(NamedTuple):
+    """A workgroup's."""
 
-    With the operand `redo`, a call has two kernels. The one with single operands checks each head, and leaves alone the
-    state of those that need split operands; the other takes just those. It also takes every row of one chunk, since
-    so few outputs may all cancel against the starting state, which no check sees.
-    """
-
-    def __init__(self, args: LayerArguments, spec: ChunkSpec) -> None:
-        self.args, heads = args, spec.request.value_heads
-        self.number, self.first_channel = group_id() // spec.tile.parts, group_id() % spec.tile.parts * spec.span
-        self.snapshots = RowSnapshots(args, self._locate(self.number // heads))
-        self.row = self.snapshots.row
-        self.head = Head.at(args, self.row.number, self.number % heads)
-        self.checks = "redo" in args and spec.precision == "single"
-        self.redoes = "redo" in args and not self.checks
-        self.takes_part = self.row.live
-        if self.checks:
-            self.takes_part = ~self._is_short & self.row.live
-        elif self.redoes:
-            is_marked = args["redo"][self.number].load(mask=~self._is_short & self.row.live) > 0
-            self.takes_part = is_marked | self._is_short & self.row.live
+    args: LayerArguments
+    number: Value
+    """Of a head, among those of all rows or pieces."""
+    part: Value
+    """Which of that head's workgroups it is."""
 
     @property
-    def out(self) -> Tensor | None:
-        return self.head.over_time("out")
+    def position(self) -> Value:
+        return self.number // self.args.request.value_heads
+
+
+class Job(ABC):
+    """Some rows of one head's state, over some tokens of a row."""
+
+    def __init__(self, spec: ChunkSpec, share: _Share, snapshots: RowSnapshots, is_mine: Mask = True) -> None:
+        self.args, self.spec, self.snapshots, self.row = share.args, spec, snapshots, snapshots.row
+        self.head = Head.at(self.args, self.row.number, share.number % spec.request.value_heads)
+        self.first_channel, self.is_mine = share.part % spec.parts * spec.span, is_mine
+        self.checks = "redo" in self.args and spec.precision == "single" and not spec.is_summary
+        self.redoes = "redo" in self.args and spec.precision == "split"
+        self.takes_part = as_value(is_mine & self.row.live & (~redo.is_short(self.row) if self.checks else True), BOOL)
+
+    @property
+    def tokens(self) -> tuple[Index, Index]:
+        return self.snapshots.tokens
 
     def initial(self, row: Value, start: Value, width: int, mask: Mask) -> Value:
         source = self.row.state(self.head.number)[row]
         return source.starting_at(start).load(width, mask=mask & self.row.has_initial_state)
 
-    def finish(self, consumer: Consumer, margin: Value | None) -> None:
-        self._finish_row(consumer, margin, self.number, True)
-
-    def _locate(self, position: Value) -> Row:
-        return locate_row(self.args, position)
-
-    def _finish_row(self, consumer: Consumer, margin: Value | None, number: Value, mask: Mask) -> None:
-        if margin is not None:
-            self.args["redo"][number].store(select(margin >= 0.0, constant(0, I32), 1), mask=self._speaks & mask)
-            mask = (margin >= 0.0) & mask
-        consumer.store(self.row.new_state(self.head.number), mask & self.row.stores)
-
-    @property
-    def _is_short(self) -> Value:
-        return as_value(self.row.stop_token, I32) - self.row.first_token <= CHUNK
+    @abstractmethod
+    def finish(self, consumer: Consumer, margin: Value | None) -> None: ...
 
     @property
     def _speaks(self) -> Value:
@@ -69,49 +60,69 @@ class WholeRow:
         return (thread_id() == 0) & (self.first_channel == 0)
 
 
-class Piece(WholeRow):
-    """A piece of a row, from the state that the chain of summaries has found for it."""
+class WholeRow(Job):
+    """From its slot to its slot."""
 
-    def initial(self, row: Value, start: Value, width: int, mask: Mask) -> Value:
-        return self.args["starts"][self.number, row].starting_at(start).load(width, mask=mask)
+    def __init__(self, spec: ChunkSpec, share: _Share) -> None:
+        super().__init__(spec, share, RowSnapshots(share.args, locate_row(share.args, share.position)))
+        self._number = share.number
+        if self.redoes:
+            self.takes_part = redo.is_due(self.row, self._number)
 
     def finish(self, consumer: Consumer, margin: Value | None) -> None:
-        heads, piece = self.args.request.value_heads, self.piece
+        stands = True if margin is None else redo.decide(self.args, self._number, margin, self._speaks)
+        consumer.store(self.row.new_state(self.head.number), stands & self.row.stores)
+
+
+class FirstPiece(Job):
+    """From the row's slot to the workspace."""
+
+    def __init__(self, spec: ChunkSpec, share: _Share, piece: PieceOfRow, is_mine: Mask) -> None:
+        snapshots = RowSnapshots(share.args, piece.row, (piece.first, piece.stop), takes_any=not spec.is_summary)
+        super().__init__(spec, share, snapshots, piece.exists & is_mine)
+        self._place = piece.place * spec.request.value_heads + self.head.number
+        self._stores: Mask = True
+
+    def finish(self, consumer: Consumer, margin: Value | None) -> None:
         if margin is not None:
-            so_far = Cell(margin)
-            with loop(1, select(piece.is_last, piece.ordinal + 1, 0)) as back:
-                so_far.set(so_far.get() + self.args["margins"][self.number - back * heads].load())
-            margin = so_far.get()
-        self._finish_row(consumer, margin, piece.position * heads + self.head.number, piece.is_last)
-
-    def _locate(self, position: Value) -> Row:
-        self.piece = locate_piece(self.args, position)
-        return self.piece.row
-
-    @property
-    def _is_short(self) -> Value:
-        return super()._is_short & (self.piece.ordinal == 0)
+            self.args["margins"][self._place].store(margin, mask=self._speaks)
+        consumer.store(self.args["summaries"][self._place], self._stores)
 
 
-class Summary(Piece):
+class Summary(FirstPiece):
     """What a piece does to any state: `S @ A + B`. B is what becomes of zeros, and A of the identity without v."""
 
-    @property
-    def out(self) -> Tensor | None:
-        return None
-
     def initial(self, row: Value, start: Value, width: int, mask: Mask) -> Value:
-        diagonal = row - self.args.request.value_dim
+        diagonal = row - self.spec.request.value_dim
         return concat(select(diagonal == start + i, 1.0, 0.0) for i in range(width))
 
-    def finish(self, consumer: Consumer, margin: Value | None) -> None:
-        if margin is not None:
-            self.args["margins"][self.number].store(margin, mask=self._speaks)
-        consumer.store(self.args["summaries"][self.number], True)
 
-    def _locate(self, position: Value) -> Row:
-        row = super()._locate(position)
-        return replace(row, live=~self.piece.is_last & row.live)
+class LaterPiece(FirstPiece):
+    """From the state that the chain has found for the end of the piece before."""
+
+    def __init__(self, spec: ChunkSpec, share: _Share) -> None:
+        piece = locate_piece(share.args, share.position)
+        super().__init__(spec, share, piece, piece.ordinal > 0)
+        self._stores = piece.is_last
+
+    def initial(self, row: Value, start: Value, width: int, mask: Mask) -> Value:
+        source = self.args["summaries"][self._place - self.spec.request.value_heads, row]
+        return source.starting_at(start).load(width, mask=mask)
 
 
-JOBS = {"row": WholeRow, "summary": Summary, "piece": Piece}
+def _lead(args: LayerArguments, spec: ChunkSpec) -> list[Job]:
+    """The workgroups of A come last, since they are the quickest."""
+    part, number = divmod(group_id(), count_argument("piece_heads"))
+    piece = locate_piece(args, (share := _Share(args, number, part)).position)
+    return [
+        FirstPiece(spec, share, piece, (piece.ordinal == 0) & (part < spec.parts)),
+        Summary(spec.summary, share, piece, (piece.ordinal > 0) & ~piece.is_last),
+    ]
+
+
+JOBS: dict[str, Callable[[LayerArguments, ChunkSpec], list[Job]]] = {
+    "row": lambda args, spec: [WholeRow(spec, _Share(args, *divmod(group_id(), spec.parts)))],
+    "lead": _lead,
+    "rest": lambda args, spec: [LaterPiece(spec, _Share(args, *divmod(group_id(), spec.parts)))],
+}
+"""For each kind of launch, the jobs of which a workgroup has one at most. The first is that with an output."""

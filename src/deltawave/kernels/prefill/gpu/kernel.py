@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import functools
 import math
+from contextlib import nullcontext
 from dataclasses import replace
 
 from deltawave.compiler import control
-from deltawave.compiler.control import Cell, handover, loop, role, thread_id, when
+from deltawave.compiler.control import Cell, loop, role, thread_id, when
 from deltawave.compiler.ir import BOOL, F32, I32, Kernel
 from deltawave.compiler.lanes import distances, lane_sum
 from deltawave.compiler.maths import minimum
@@ -18,70 +19,88 @@ from deltawave.compiler.values import Value, as_value, constant, select
 from deltawave.kernels.layer.arguments import LayerArguments
 from deltawave.kernels.layer.chunk import Chunk
 from deltawave.kernels.layer.signature import LayerSignature
+from deltawave.kernels.prefill.gpu import epilogue
 from deltawave.kernels.prefill.gpu.consumer import Consumer
-from deltawave.kernels.prefill.gpu.jobs import JOBS, WholeRow
-from deltawave.kernels.prefill.gpu.pipeline import Pipeline, Stage
-from deltawave.kernels.prefill.gpu.producer import producer_for
+from deltawave.kernels.prefill.gpu.couple import couple
+from deltawave.kernels.prefill.gpu.jobs import JOBS, Job
+from deltawave.kernels.prefill.gpu.pipeline import Pipeline, RingTurns, pipeline_for
+from deltawave.kernels.prefill.gpu.producer import Producer
+from deltawave.kernels.prefill.registers import SIMD_UNITS
 from deltawave.kernels.prefill.spec import CHUNK, ChunkSpec
 
 
 @functools.cache
-def chunked_kernel(signature: LayerSignature, spec: ChunkSpec) -> Kernel:
+def chunked_kernel(signature: LayerSignature, spec: ChunkSpec, work: str) -> Kernel:
+    """`work` is a name in `JOBS`."""
     with Trace(replace(spec.target, matrix="wgmma", llvm_cpu="sm_90a") if spec.tile.wgmma else spec.target) as trace:
         control.pdl_launch_dependents()
+        pipeline, wave = pipeline_for(spec), control.wave_id()
         control.pdl_wait()
-        job, wave = JOBS[spec.job](LayerArguments(signature), spec), control.wave_id()
-        _fill_if_idle(spec, job)
-        with role(job.takes_part & (wave >= spec.consumers)):
-            _produce(spec, job, wave - spec.consumers)
-        with role(job.takes_part & (wave < spec.consumers)):
-            _consume(spec, job, wave)
-    name = f"{spec.request.kind}_prefill_{spec.job}_{spec.precision}"
-    return trace.finish(name, threads=spec.threads, min_waves=spec.min_waves)
+        jobs = JOBS[work](LayerArguments(signature), spec)
+        _fill_if_idle(jobs[0])
+        for job in jobs:
+            with role(job.takes_part & (wave < spec.consumers)), control.fresh_threads(wave):
+                _consume(job, pipeline, wave)
+            with role(job.takes_part):
+                _produce(job, pipeline, wave - spec.consumers)
+    registers, name = spec.registers, f"{spec.request.kind}_prefill_{work}_{spec.precision}"
+    at_launch = registers.available() if registers.shares else 0
+    return trace.finish(name, threads=spec.threads, max_registers=at_launch, min_waves=registers.min_waves)
 
 
-def _produce(spec: ChunkSpec, job: WholeRow, wave: Value) -> None:
-    layout, pipeline, margins = FragmentLayout.here(), Pipeline(spec), Cell(constant(0.0, F32))
+def _produce(job: Job, pipeline: Pipeline, wave: Value) -> None:
+    spec, margins = job.spec, Cell(constant(0.0, F32))
+    if spec.registers.shares:
+        control.set_registers(spec.registers.shares.producer)
+    if spec.tile.coupled and spec.tile.producers == 2 * SIMD_UNITS:  # So that each unit has a first and a second.
+        wave = wave ^ (wave.unsigned // SIMD_UNITS)
+    turns = pipeline.join(wave)
     with job.snapshots.each_segment() as (first, stop), when(as_value(first, I32) < stop):
-        chunk = Chunk(job.head, wave * CHUNK + first, stop)
-        opens_row = chunk.start == job.row.first_token
-        producer = producer_for(spec)(spec, wave, job.first_channel, chunk, pipeline.current, opens_row)
-        with pipeline.each(first, stop) as start:
-            chunk = Chunk(job.head, start + wave * CHUNK, stop)
-            with when(chunk.start < stop):
-                margin = producer.prepare(chunk, pipeline.current)
-                if job.checks:
-                    margins.set(margins.get() + margin)
-            handover(fills_tiles=True)
+        producer = Producer(spec, job.row, wave, job.first_channel, Chunk(job.head, turns.first_own(first), stop))
+        with (
+            turns.each(first, stop) as (start, (stage,)),
+            nullcontext() if spec.registers.holds_addresses else control.fresh_threads(start),
+        ):
+            margin = producer.prepare(Chunk(job.head, start, stop), stage)
+            if job.checks:
+                margins.set(margins.get() + margin)
+            if isinstance(turns, RingTurns) and spec.tile.coupled:
+                with turns.first_of_couple() as earlier:
+                    couple(spec, earlier, stage)
     if job.checks:
-        _margins(spec)[wave].store(lane_sum(margins.get(), distances(2 * CHUNK)), mask=layout.lane == 0)
-        handover()
+        total = lane_sum(margins.get(), distances(2 * CHUNK))
+        _margins(spec)[wave].store(total, mask=FragmentLayout.here().lane == 0)
+    turns.finish()
+    if spec.stages_output:
+        with turns.leftovers() as stage:
+            epilogue.emit(spec, job.head, job.first_channel, stage)
 
 
-def _consume(spec: ChunkSpec, job: WholeRow, wave: Value) -> None:
-    consumer, pipeline = Consumer(spec, job.first_channel, wave, job.initial, job.out), Pipeline(spec)
+def _consume(job: Job, pipeline: Pipeline, wave: Value) -> None:
+    spec = job.spec
+    if spec.registers.shares:
+        control.set_registers(spec.registers.shares.consumer)
+    turns, consumer = pipeline.join(), Consumer(spec, job.head, job.first_channel, wave, job.initial)
     # A head that is done again must find its starting state, so a snapshot over that is left to the second kernel.
     skips = job.snapshots.overwrite_source if job.checks else False
     with job.snapshots.each_segment() as (first, stop):
-        with pipeline.each(first, stop) as start:
-            handover()
-            with loop(0, minimum((stop - start + (CHUNK - 1)).unsigned // CHUNK, spec.tile.producers)) as i:
-                consumer.advance(Chunk(job.head, start + i * CHUNK, stop), Stage(spec, pipeline.current, i))
+        with when(as_value(first, I32) < stop), turns.each(first, stop) as (start, stages):
+            consumer.advance(Chunk(job.head, start, stop), stages)
         for slot in job.snapshots.each_due():
             consumer.store(job.snapshots.state(slot, job.head.number), ~as_value(skips, BOOL))
+    turns.finish()
     margin = None
     if job.checks:
-        handover()
         margins = (_margins(spec)[i].load() for i in range(spec.tile.producers))
         margin = select(skips, -math.inf, functools.reduce(Value.__add__, margins))
     job.finish(consumer, margin)
 
 
-def _fill_if_idle(spec: ChunkSpec, job: WholeRow) -> None:
-    row, out, stop = job.row, job.out, minimum(job.first_channel + spec.span, spec.rows)
-    if isinstance(row.live, Value) and out is not None and not job.redoes:
-        first = job.first_channel + thread_id()
-        with when(~row.live), loop(row.first_token, row.stop_token) as t, loop(first, stop, spec.threads) as channel:
+def _fill_if_idle(job: Job) -> None:
+    spec, row, out = job.spec, job.row, job.head.over_time("out")
+    if isinstance(row.live, Value) and not job.redoes:
+        first, stop = job.first_channel + thread_id(), minimum(job.first_channel + spec.span, spec.rows)
+        with when(~row.live & job.is_mine), loop(*job.tokens) as t, loop(first, stop, spec.threads) as channel:
             out[t, channel].store(as_value(row.filler, F32))
 
 

@@ -1,103 +1,140 @@
 """A few long rows leave most of a GPU idle, so they may be cut into pieces that run side by side.
 
-The recurrence is affine in the state. One launch sums up each piece as `S @ A + B`, a second chains those to find each
-piece's starting state, and a third computes the outputs. That is three times the work, so it pays only on few heads.
+The recurrence is affine in the state, so a piece comes to `S @ A + B` whatever its decays. There are four launches:
+
+1. `lead` takes each row's first piece, and beside it finds A and B of those between the first and the last.
+2. `chain` applies those in turn, which gives the state at the end of every piece but the last.
+3. `rest` takes the later pieces from there.
+4. `commit` moves a row's last state into its slot, unless a piece's check has failed.
 """
 
 from __future__ import annotations
 
 import functools
 import math
-from dataclasses import replace
 from typing import NamedTuple
 
-from deltawave.compiler.control import (
-    Cell,
-    barrier,
-    group_id,
-    loop,
-    pdl_launch_dependents,
-    thread_id,
-    when,
-)
-from deltawave.compiler.ir import F32, I32, Kernel
-from deltawave.compiler.maths import fma, minimum
+from deltawave.compiler.control import Cell, group_id, loop, pdl_launch_dependents, pdl_wait, thread_id, when
+from deltawave.compiler.ir import BOOL, F32, I32, Kernel
+from deltawave.compiler.maths import minimum
 from deltawave.compiler.targets import Target
 from deltawave.compiler.tensor import Tensor
 from deltawave.compiler.trace import Trace
-from deltawave.compiler.values import Value, as_value, count_argument, select
+from deltawave.compiler.values import Index, Value, as_value, constant, count_argument, select
+from deltawave.kernels.formula import Formula
 from deltawave.kernels.layer.arguments import Arguments, LayerArguments
 from deltawave.kernels.layer.request import Request
 from deltawave.kernels.layer.rows import Row, first_stretch, locate_row, locate_stretch
 from deltawave.kernels.layer.signature import LayerSignature
+from deltawave.kernels.layer.snapshots import RowSnapshots
+from deltawave.kernels.plan import Scalars, Scratch
+from deltawave.kernels.prefill.gpu import redo
+from deltawave.kernels.prefill.spec import CHUNK, ChunkSpec
 
-_GRAIN = 64
+_LEAST_TOKENS = 4 * CHUNK
 _ROWS = 8
-"""Of the state, in a workgroup of the chain. Each reads the whole of every A, so fewer would wait for the L2 cache."""
 
 
 class PieceOfRow(NamedTuple):
     row: Row
-    """With the piece's tokens alone. It is not live, and has none, if the piece lies outside the row."""
-    position: Value
+    first: Value
+    stop: Value
+    exists: Value
+    """If not, it lies outside the row."""
+    place: Value
+    """In the workspace."""
     ordinal: Value
     is_last: Value
 
 
 def locate_piece(args: Arguments, number: Value) -> PieceOfRow:
     size = count_argument("piece_tokens")
-    position, row, first = locate_stretch(args, number, size)
+    _, row, start = locate_stretch(args, number, size)
+    ordinal, head_start = (start - row.first_token).unsigned // size, count_argument("head_start")
+    first, stop = start + select(ordinal > 0, head_start, 0), minimum(start + size + head_start, row.stop_token)
     # An empty row still has a piece, which stores its state.
-    exists = (first == row.first_token) | (first > row.first_token) & (first < row.stop_token)
-    stop = select(exists, minimum(first + size, row.stop_token), first)
-    piece = replace(row, first_token=first, stop_token=stop, live=exists & row.live)
-    return PieceOfRow(piece, position, (first - row.first_token).unsigned // size, stop >= row.stop_token)
+    exists = (start == row.first_token) | (start > row.first_token) & (first < row.stop_token)
+    return PieceOfRow(row, first, stop, exists, _place(args, number), ordinal, stop >= row.stop_token)
 
 
-def piece_tokens(groups: int, is_ragged: bool, processors: int, rows: int, tokens: int) -> int:
-    """The length of a piece, such that all of them, with `groups` workgroups each, are resident at once."""
-    pieces = max(1, processors // groups - (rows - 1))  # Each further row may leave a short one.
-    return _GRAIN * max(1, math.ceil(tokens * (1 if is_ragged else rows) / (pieces * _GRAIN)))
+def _place(args: Arguments, stretch: Value) -> Value:
+    """The idle rows that come with `cu_seqlens` need none."""
+    return stretch - int(args.signature.tokens == "ragged")
 
 
-def chain_groups(request: Request) -> int:
+def count(signature: LayerSignature) -> Formula:
+    """Of all rows. Some do not exist."""
+    return signature.stretches(Formula.of("piece_tokens"))
+
+
+def workspace(signature: LayerSignature, *, has_margins: bool) -> dict[str, Scratch]:
+    """For each piece of a head: B above A, where B then gives way to the state at the piece's end."""
+    heads, size, rows = signature.request.value_heads, signature.request.key_dim, signature.request.value_dim
+    places = count(signature) + (-2 if signature.tokens == "ragged" else 0)
+    margins = {"margins": Scratch(F32, places, (heads,))} if has_margins else {}
+    return {"summaries": Scratch(F32, places, (heads, rows + size, size))} | margins
+
+
+def scalars(signature: LayerSignature, spec: ChunkSpec, processors: int) -> Scalars:
+    """A piece is so long that all the later ones are resident at once.
+
+    A row's first runs beside two rounds of summaries. It has a head start of more tokens, so as to take as long.
+    """
+    share, grain = 1 / 8 if spec.convolves else 5 / 8, CHUNK * spec.together
+
+    def piece_tokens(rows: int, tokens: int) -> int:
+        pieces = processors // (spec.groups * (1 if signature.tokens == "ragged" else max(rows, 1))) + 1 + share
+        return max(_LEAST_TOKENS, grain * math.ceil((tokens + grain) / (pieces * grain)))
+
+    def head_start(rows: int, tokens: int) -> int:
+        return grain * math.floor(piece_tokens(rows, tokens) * share / grain)
+
+    heads = count(signature) * signature.request.value_heads
+    return {"piece_tokens": piece_tokens, "head_start": head_start, "piece_heads": heads}
+
+
+class PiecesOfHead:
+    """Those of one head of a row, which is the `number`th of the call."""
+
+    def __init__(self, args: LayerArguments, number: Value) -> None:
+        self._heads, size = args.request.value_heads, count_argument("piece_tokens")
+        self.number = number + self._heads * (args.signature.tokens == "ragged")
+        """Among the heads of all rows, the idle one before the first included."""
+        position, self.head = divmod(self.number, self._heads)
+        self.row = row = RowSnapshots(args, locate_row(args, position)).row
+        self._first = _place(args, first_stretch(args, position, row, size))
+        length = as_value(row.stop_token, I32) - row.first_token - count_argument("head_start")
+        self.last = select(length > 0, (length - 1).unsigned // size, 0)
+
+    def place(self, ordinal: Index) -> Value:
+        return (self._first + ordinal) * self._heads + self.head
+
+
+def commit_groups(request: Request) -> int:
     return request.value_heads * request.value_dim // _ROWS
 
 
 @functools.cache
-def chain_kernel(signature: LayerSignature, target: Target) -> Kernel:
-    """From `summaries` to `starts`, in f32. A thread takes one column of a few rows."""
-    heads, size, rows = signature.request.value_heads, signature.request.key_dim, signature.request.value_dim
-    groups, batch = chain_groups(signature.request), math.gcd(size, 64)
+def commit_kernel(signature: LayerSignature, target: Target) -> Kernel:
+    """A thread takes one column of a few rows."""
+    size = signature.request.key_dim
     with Trace(target) as trace:
-        args, piece_tokens = LayerArguments(signature), count_argument("piece_tokens")
-        # It does not start early, or all its workgroups would crowd onto the few processors that are free by then.
+        args = LayerArguments(signature)
         pdl_launch_dependents()
-        position, head, first_row = (
-            group_id() // groups,
-            group_id() % groups // (rows // _ROWS),
-            group_id() * _ROWS % rows,
-        )
-        row, column, has_column = locate_row(args, position), thread_id(), thread_id() < size
-        by_column = Tensor.shared("columns", F32, size, _ROWS)
+        pdl_wait()
+        number, part = divmod(group_id(), args.request.value_dim // _ROWS)
+        pieces, checks = PiecesOfHead(args, number), "redo" in args
+        row, stands = pieces.row, (thread_id() < size) & pieces.row.stores
 
         def own(state: Tensor) -> Tensor:
-            return state.starting_at(first_row).transposed[column]
+            return state.starting_at(part * _ROWS).transposed[thread_id()]
 
-        with when(row.live):
-            first = first_stretch(args, position, row, piece_tokens) * heads + head
-            state = Cell(own(row.state(head)).load(_ROWS, mask=has_column & row.has_initial_state).to(F32))
-            own(args["starts"][first]).store(state.get(), mask=has_column)
-            length = as_value(row.stop_token, I32) - row.first_token
-            with loop(0, select(length > 0, (length - 1).unsigned // piece_tokens, 0)) as ordinal:
-                summary = args["summaries"][first + ordinal * heads]
-                by_column[column].store(state.get(), mask=has_column)
-                state.set(own(summary).load(_ROWS, mask=has_column))
-                barrier()
-                with loop(0, size, batch) as start:
-                    for i in range(batch):
-                        factor = summary[start + (rows + i), column].load(mask=has_column)
-                        state.set(fma(by_column[start + i].load(_ROWS), factor, state.get()))
-                barrier()
-                own(args["starts"][first + (ordinal + 1) * heads]).store(state.get(), mask=has_column)
-    return trace.finish("prefill_chain", threads=target.wave_size * math.ceil(size / target.wave_size))
+        with when(as_value(row.live, BOOL) & (~redo.is_short(row) if checks else True)):
+            state = own(args["summaries"][pieces.place(pieces.last)]).load(_ROWS, mask=stands)
+            if checks:
+                margin = Cell(constant(0.0, F32))
+                with loop(0, pieces.last + 1) as ordinal:
+                    margin.set(margin.get() + args["margins"][pieces.place(ordinal)].load())
+                stands &= redo.decide(args, pieces.number, margin.get(), part + thread_id() == 0)
+            own(row.new_state(pieces.head)).store(state, mask=stands)
+    return trace.finish("prefill_commit", threads=target.wave_size * math.ceil(size / target.wave_size))

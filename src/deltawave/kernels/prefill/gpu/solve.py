@@ -17,7 +17,7 @@ from deltawave.kernels.layer.chunk import Chunk
 from deltawave.kernels.layer.recurrence import Step
 from deltawave.kernels.layer.signature import MAX_STRENGTH
 from deltawave.kernels.prefill.gpu.pairs import Pairs
-from deltawave.kernels.prefill.gpu.pipeline import Stage
+from deltawave.kernels.prefill.gpu.stage import Stage
 from deltawave.kernels.prefill.spec import CHUNK, PADDED, ChunkSpec
 
 _LEAST_SQUARED_LENGTH = 2.0**-20
@@ -28,18 +28,14 @@ KDA also rounds its decayed q."""
 
 
 def spread(spec: ChunkSpec, layout: FragmentLayout, wave: Value, pairs: Pairs) -> Tensor:
-    """Lay the tiles out in shared memory, where a lane can take a whole row."""
-    matrices = Tensor.shared("matrices", F32, spec.tile.producers, spec.scratch_tiles, SIDE, PADDED)[wave]
-    for number, tile in enumerate(pairs):
-        for i, quartet in enumerate(tile.split(4)):
-            down, right = divmod(4 * i, layout.columns)
-            row, column = layout.row + down, layout.column + right
-            if number < spec.scratch_tiles:
-                matrices[number, row].starting_at(column).store(quartet)
-            else:
-                matrices[0, row].starting_at(SIDE).store(quartet, mask=(row & ~3) == column)
+    """Lay the tile out in shared memory, where a lane can take a row or a column. The diagonals take its padding."""
+    matrix = Tensor.shared("matrices", F32, spec.tile.producers, SIDE, PADDED)[wave]
+    for i, row in enumerate(pairs.across.split(layout.columns)):
+        matrix[layout.row + i].starting_at(layout.column).store(row)
+        has_diagonal = layout.row // layout.columns == layout.column // layout.columns
+        matrix[layout.row + i].starting_at(SIDE).store(concat([pairs.kk[i], pairs.qq[i]]), mask=has_diagonal)
     wave_barrier()
-    return matrices
+    return matrix
 
 
 def solve(
@@ -48,7 +44,7 @@ def solve(
     wave: Value,
     chunk: Chunk,
     gates: list[Value],
-    matrices: Tensor,
+    matrix: Tensor,
     stage: Stage,
 ) -> Value:
     """`gates` has `b` of this lane's token, then what a GDN decay takes.
@@ -58,8 +54,8 @@ def solve(
     writes, decays = (Tensor.shared(name, F32, spec.tile.producers, CHUNK)[wave] for name in ("writes", "decays"))
     token, team, is_gdn = layout.lane % CHUNK, layout.lane // CHUNK, spec.request.kind == "gdn"
     takes_p, takes_l = team == 0, team == 1
-    row, (qk, kk) = matrices[team % 2, token].load(SIDE), (matrices[n, token, token].load() for n in range(2))
-    qq = (matrices[2, token, token] if spec.scratch_tiles > 2 else matrices[0, token, token % 4 + SIDE]).load()
+    row = select(takes_p, matrix[token].load(SIDE), matrix.transposed[token].load(SIDE))
+    qk, (kk, qq) = matrix[token, token].load(), matrix[token].starting_at(SIDE).load(2)
     step = Step.of(chunk[token], qq, kk, constant(0.0, F32), gates[0])
     write = select(chunk.has(token), step.write_scale, 0.0)
     writes[token].store(write, mask=takes_p)
@@ -67,12 +63,10 @@ def solve(
         decays[token].store(select(chunk.has(token), gate.decay_of(chunk[token], *gates[1:]), 1.0), mask=takes_p)
     wave_barrier()
 
-    if spec.min_waves:  # Registers are short, so the writes leave theirs before the decays come.
+    if spec.registers.min_waves:  # Registers are short, so the writes leave theirs before the decays come.
         row = pin(row * writes.load(CHUNK))
     scale, to_end = select(takes_p, step.output_scale, step.key_scale), constant(1.0, F32)
     own = pin(token)  # Or the 32 numbers that follow from it would hold registers from chunk to chunk.
-    if spec.fills_registers:  # ptxas heeds no pin, but does not hoist what depends on the chunk.
-        own = select(chunk.has(token), token, -1)
     unit = concat(select(own == j, 1.0, 0.0) for j in range(CHUNK))
     if is_gdn:
         all_decays = decays.load(CHUNK)
@@ -82,24 +76,24 @@ def solve(
     else:
         between = concat(select(own >= j, 1.0, 0.0) for j in range(CHUNK))
         stage.scales[team % 2, token].store(scale, mask=team < 2)
-    row = (row if spec.min_waves else row * writes.load(CHUNK)) * between * scale
-    matrices[1, token].store(row, mask=takes_l)
+    row = (row if spec.registers.min_waves else row * writes.load(CHUNK)) * between * scale
+    matrix[token].store(row, mask=takes_l)
     wave_barrier()
 
     # x (I + L) = p, from the last column to the first. Every lane reads the same row of L.
     x = list(select(takes_p, row, unit * (write * to_end)))
     for i in range(SIDE - 1, 0, -1):
-        l_row = matrices[1, i].load(math.ceil(i / 4) * 4)
+        l_row = matrix[i].load(math.ceil(i / 4) * 4)
         x[:i] = [fma(-x[i], l_row[j], x[j]) for j in range(i)]
         if i in (12, 8):  # Or all of L would be read first, into 120 registers.
             x[:i] = pin(concat(x[:i]))
     for run, value in enumerate(block_row(x).split(RUN)):
         stage.solved.run(1 - team % 2, token, 0, run).store(value, mask=team < 2)
 
-    return select(chunk.has(token), _margin(spec, step, write, Pairs(qk, kk, qq), x), 0.0)
+    return select(chunk.has(token), _margin(spec, step, write, (qk, kk, qq), x), 0.0)
 
 
-def _margin(spec: ChunkSpec, step: Step, write: Value, own: Pairs, solved: list[Value]) -> Value:
+def _margin(spec: ChunkSpec, step: Step, write: Value, own: tuple[Value, ...], solved: list[Value]) -> Value:
     """Negative if the token's q . k is small, and infinitely so if single operands cannot take the token at all."""
     qk, kk, qq = own
     strength = write * step.key_scale * kk
