@@ -122,10 +122,8 @@ def barrier() -> None:
     emit("barrier")
 
 
-def handover(*, fills_tiles: bool = False) -> None:
-    """A `barrier` that each role reaches at a place of its own. One that has stored to a `SharedTile` must say so."""
-    if fills_tiles:
-        publish_tiles()
+def handover() -> None:
+    """A `barrier` that each role reaches at a place of its own."""
     emit("handover")
 
 
@@ -149,11 +147,6 @@ def await_copies() -> None:
     """Wait for this thread's `Tensor.copy_from`s. They then count as its stores."""
     if current().target.copies_async:
         emit("await_copies")
-
-
-def set_registers(count: int) -> None:
-    """`setmaxnreg`, at the start of a role of whole warpgroups: take more from the workgroup's, or give some back."""
-    emit("set_registers", attr=count)
 
 
 def schedule_fence() -> None:

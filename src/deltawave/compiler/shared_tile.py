@@ -41,11 +41,6 @@ class SharedTile:
         memory = replace(memory, buffer=replace(memory.buffer, alignment=512))
         return lambda copy: SharedTile(memory[copy])
 
-    def at(self, subtile: Index = 0, block: Index = 0) -> SharedTile:
-        """The part from there on."""
-        by_block = self.memory.starting_at(block)
-        return SharedTile(replace(by_block[0].starting_at(subtile * SIDE), strides=by_block.strides))
-
     def run(self, subtile: Index, row: Value, block: Index, run: Index) -> Tensor:
         """Eight columns of a row. A tile's lane meets them as `column_runs` says."""
         return self._run(subtile, FragmentLayout.here().position(row), block, run)

@@ -19,6 +19,7 @@ from deltawave.dispatch.choose import id_of
 from deltawave.dispatch.ids import format_id, parse_id
 from deltawave.dispatch.space import Space
 from deltawave.dispatch.table import SHIPPED, read_table
+from deltawave.kernels.family import Measured
 from deltawave.kernels.layer.request import Request
 from deltawave.kernels.prefill.family import PREFILL
 from deltawave.ops.checks import TORCH_TYPES
@@ -53,7 +54,7 @@ def test_tiles_give_the_same_bits(gpu_backend, kind):
     [
         ("gdn", "np2_rt1_bpv1+wgmma", {"dims": (72, 128)}),
         ("gdn", "np2_rt2_bpv1+wgmma", {"dims": (32, 72), "conv": 4, "gate": "ready"}),
-        ("gdn", "np2_rt1_bpv2+wgmma+coupled", {"dims": (40, 72)}),
+        ("gdn", "np2_rt1_bpv2+wgmma", {"dims": (40, 72)}),
         ("kda", "np3_rt1_bpv2+wgmma", {"dims": (64, 80)}),
     ],
 )
@@ -133,6 +134,15 @@ def test_the_workspace_of_a_whole_layer_does_not_grow_with_the_tokens(kind, rows
     assert sum(x.nbytes(sizes) for x in variant.workspace.values()) < (25 << 20 if rows == 1 else 2048)
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_table_of_plain_layers_still_fuses(kind):
+    """As a sweep writes it. These are the rows of 0.1.0."""
+    ids = ["np4_rt2_bpv1+pieces", "np4_rt1_bpv2+wgmma", "np4_rt1_bpv1+wgmma"]
+    rows = Measured("sm_90", (128, 128), [parse_id(PREFILL, x) for x in ids])
+    configs, _ = PREFILL.adapt(signature_of(request_of(kind, conv=True, norm=True), PREFILL), HOPPER, rows)
+    assert [config.has("fused") for config in configs] == [True, False, True]
+
+
 def test_a_decode_id_goes_token_by_token(gpu_backend):
     call = make_prompts(gpu_backend, [0, 9], 9) | {"config": "nw2_wtk4_bpv1"}
     assert all_same_bits(run_on_a_copy(call, dw.prefill), run_on_a_copy(call, dw.decode))
@@ -171,7 +181,6 @@ def test_ids_round_trip():
         ("np4_rt1_bpv16", {}, "would have none of the 128 rows"),
         ("np8_rt2_bpv1", {}, "registers"),
         ("np8_rt1_bpv2", {"target": GPU_TARGETS["sm_89"]}, "bytes of shared memory"),
-        ("np3_rt1_bpv1+wgmma+coupled", {}, "an even NP"),
         ("np4_rt1_bpv1", {"inputs": F32}, "needs q, k and v in 16 bits"),
         ("np1_rt1_bpv1", {"target": GPU_TARGETS["gfx908"]}, "no matrix instruction"),
     ],

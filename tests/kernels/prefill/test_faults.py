@@ -52,16 +52,6 @@ def test_one_key_in_the_simulator(gpu_backend, kind, beta):
     )
 
 
-@pytest.mark.parametrize(("beta", "noise"), [(0.99, 0.0), (1.25, 0.01)])
-@pytest.mark.grid
-def test_one_key_in_couples(gpu_backend, beta, noise):
-    if gpu_backend.target.name != "sm_90":
-        pytest.skip("they are sm_90's")
-    call = one_key(gpu_backend, "gdn", beta, 4096 if gpu_backend.device != "cpu" else 256, noise)
-    call["a"][0, 100], call["a"][0, 113] = -math.inf, -30.0
-    check_prefill(call | {"config": "np2_rt1_bpv1+wgmma+coupled"})
-
-
 @pytest.mark.parametrize("inputs", [F16, F32], ids=str)
 @pytest.mark.grid
 def test_one_key_in_the_other_types(backend, inputs):

@@ -151,10 +151,6 @@ class NvptxLowering(MatrixInstructions):
         text = f"{{ .reg .pred done; again: {wait} done, [$0], $1; @!done bra again; }}"
         self._effect(text, VOID, self._shared_address(op.attr, offset), parity).attributes.add("convergent")
 
-    def lower_set_registers(self, op: Op) -> None:
-        change = "inc" if op.attr > self.kernel.max_registers else "dec"
-        self._effect(f"setmaxnreg.{change}.sync.aligned.u32 {op.attr};", VOID).attributes.add("convergent")
-
     def lower_wave_barrier(self, op: Op) -> None:
         self._effect("bar.warp.sync -1;", VOID).attributes.add("convergent")
 

@@ -358,9 +358,6 @@ class _Workgroups:
         for wave in np.flatnonzero(self.running[::32]).tolist():
             self.clocks.fence(wave)
 
-    def _set_registers(self, op: Op) -> None:
-        self._require_together(128, "setmaxnreg")
-
     def _wave_barrier(self, op: Op) -> None:
         self._require_together(self.kernel.target.wave_size, "a wave's barrier")
         self.wave_barriers = self.wave_barriers + self.running

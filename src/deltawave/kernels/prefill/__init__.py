@@ -15,7 +15,7 @@ to the keys. `solve` checks for both, and `redo` says how a second kernel takes 
 
 In `gpu`, a chunk passes through a `stage` of the `pipeline` in this order:
 
-    producer: fetch -> prologue (conv) -> pairs (L, P) -> solve (M, T) -> couple
+    producer: fetch -> prologue (conv) -> pairs (L, P) -> solve (M, T)
     consumer: R, O, U and S
     the stage's next producer: epilogue (norm)
 

@@ -27,11 +27,6 @@ _REDO_TILE = ChunkTile(_USUAL_PRODUCERS, 2, 1)
 """The kernel that redoes heads seldom has work, so one tile serves it for all sizes and pins."""
 
 
-def _couples(spec: ChunkSpec) -> bool:
-    """Couples change the bits, so all of a layer's calls have them or none. A fused kernel lacks the registers."""
-    return not spec.request.fused and not spec.converted and spec.precision == "single"
-
-
 _BANDS = {
     "long": f"heads for half the processors at most, and rows of {_LEAST_LONG_ROW} tokens or more",
     "few": "heads for half the processors at most",
@@ -41,14 +36,11 @@ _KNOBS: list[Knob[ChunkSpec]] = [
     Knob("wgmma", FLAG, "the consumers multiply with wgmma, four waves together, instead of each on its own", "sm_90"),
     Knob("pieces", FLAG, "rows are cut into pieces that run side by side"),
     Knob(
-        "fused", FLAG, "the kernel applies the conv, and with BPV 1 the norm", "conv or norm", lambda x: x.request.fused
-    ),
-    Knob(
-        "coupled",
+        "fused",
         FLAG,
-        "the consumers take two chunks at once",
-        "GDN in bf16 without conv or norm; wgmma; an even NP",
-        _couples,
+        "the kernel applies the conv, and with BPV 1 the norm",
+        "conv or norm, and unless pinned BPV 1 and four producers",
+        lambda x: x.request.fused,
     ),
 ]
 
@@ -75,21 +67,18 @@ class PrefillFamily(Family[ChunkSpec]):
         return ChunkSpec(route, target, _tile(config), route.precisions[0])
 
     def adapt(self, signature: LayerSignature, target: Target, rows: Measured) -> tuple[list[Config], str | None]:
-        route, measured = Route.of(signature), [_tile(config) for config in rows.configs]
-        tiles = measured
+        """The rows are measured on a plain layer. With conv or norm, all but the few short rows get them fused."""
+        route, tiles = Route.of(signature), [_tile(config) for config in rows.configs]
+        if route.request.fused:
+            tiles = [tile if band == _FEW else _fused(tile) for band, tile in enumerate(tiles)]
         spec = functools.partial(ChunkSpec, route, target, precision=route.precisions[0])
         if rows.target != target.name:
             tiles = list(map(_borrowed, tiles))
             # Two workgroups with half the producers each do as much, and fill each other's waits at a handover.
             halved = tiles[_MANY]._replace(producers=max(1, tiles[_MANY].producers // 2))
             tiles[_MANY] = halved if spec(halved).registers.min_waves else tiles[_MANY]
-        if rows.head_size != (route.request.key_dim, route.request.value_dim) or not _couples(spec(tiles[0])):
-            tiles = [tile._replace(coupled=False) for tile in tiles]
         nearest = [_nearest(route, target, tile, route.precisions[0]).tile for tile in tiles]
-        nearest = [
-            x if x == tile or _pays_to_fuse(x) else x._replace(fused=False)
-            for x, tile in zip(nearest, measured, strict=True)
-        ]
+        nearest = [tile if _pays_to_fuse(tile) else tile._replace(fused=False) for tile in nearest]
         return list(map(_config, nearest)), next(filter(None, (spec(tile).refusal for tile in tiles)), None)
 
     def plan(
@@ -131,7 +120,7 @@ class PrefillFamily(Family[ChunkSpec]):
     def seeds(self, signature: LayerSignature, target: Target, band: str | None) -> Iterable[Config]:
         """For each shape of the consumers, the two most producers that fit."""
         legal = _fitting(route := Route.of(signature), target, route.precisions[0])
-        legal = [tile for tile in legal if tile.fused == (tile.parts == 1)]
+        legal = [tile for tile in legal if not tile.fused]
         likely = [tile for tile in legal if tile.parts <= _MAX_SWEPT_PARTS and tile.pieces == (band == "long")]
         likely = sorted(likely or [tile for tile in legal if not tile.pieces], key=lambda x: (x[1:], -x.producers))
         return (
@@ -153,6 +142,11 @@ def _config(tile: ChunkTile) -> Config:
     return Config.of(tile[:3], dict(zip(ChunkTile._fields[3:], tile[3:], strict=True)))
 
 
+def _fused(tile: ChunkTile) -> ChunkTile:
+    """The conv and the norm are the producers' work, so it takes the most."""
+    return tile._replace(fused=True, producers=max(TILE_AXES["NP"]))
+
+
 def _pays_to_fuse(tile: ChunkTile) -> bool:
     """Fewer producers would leave SIMD units idle, and each workgroup of a head would convolve q and k again."""
     return tile.producers >= _USUAL_PRODUCERS and tile.parts == 1
@@ -161,7 +155,7 @@ def _pays_to_fuse(tile: ChunkTile) -> bool:
 def _borrowed(tile: ChunkTile) -> ChunkTile:
     """Without wgmma, a wave reads the keys for itself, so in a whole head's workgroup it takes twice the rows."""
     producers, row_tiles = min(tile.producers, _USUAL_PRODUCERS), 2 if tile.parts == 1 else tile.row_tiles
-    return tile._replace(producers=producers, row_tiles=row_tiles, wgmma=False, coupled=False)
+    return tile._replace(producers=producers, row_tiles=row_tiles, wgmma=False)
 
 
 @functools.cache
@@ -180,9 +174,7 @@ def _nearest(route: Route, target: Target, wanted: ChunkTile, precision: Precisi
         return spec.registers.may_spill, other != wanted, apart
 
     kept = wanted.pieces, wanted.fused
-    alike = (
-        x for x in _fitting(route, target, precision) if (x.pieces, x.fused) == kept and x.coupled <= wanted.coupled
-    )
+    alike = (x for x in _fitting(route, target, precision) if (x.pieces, x.fused) == kept)
     return min((ChunkSpec(route, target, tile, precision) for tile in alike), key=distance)
 
 

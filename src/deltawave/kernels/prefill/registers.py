@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from deltawave.compiler.matrix import SIDE
 from deltawave.compiler.shared_tile import BLOCK
@@ -15,14 +15,9 @@ if TYPE_CHECKING:
 SIMD_UNITS = 4
 _BESIDE_STATE = 72
 _PRODUCERS = {"gdn": 160, "kda": 216}
-_NVIDIA_BESIDE_STATE, _NVIDIA_PRODUCERS = 64, 128
+_NVIDIA_BESIDE_STATE, _NVIDIA_PRODUCERS, _BESIDE_WGMMA = 64, 128, 48
 _WMMA_BESIDE_STATE, _WMMA_PRODUCERS, _WMMA_BESIDE_LOADS = 160, 248, 136
 _BESIDE_LOADS, _BESIDE_OPERANDS, _GATHERED_LOW_KEYS = 104, 32, 64
-
-
-class Shares(NamedTuple):
-    producer: int
-    consumer: int
 
 
 @dataclass(frozen=True)
@@ -37,8 +32,8 @@ class Registers:
             return max(state + _WMMA_BESIDE_STATE, _WMMA_PRODUCERS)
         operands = state // 2 * spec.halves * spec.tile.wgmma
         if spec.target.family == "nvidia" and spec.precision == "single" and spec.tile.row_tiles == 1:
-            beside = max(_NVIDIA_BESIDE_STATE, operands // 2 + 32 + 16 * spec.together)
-            return sum(self.shares) // 2 if self.shares else max(state + beside, _NVIDIA_PRODUCERS)
+            beside = max(_NVIDIA_BESIDE_STATE, operands // 2 + _BESIDE_WGMMA)
+            return max(state + beside, _NVIDIA_PRODUCERS)
         return max(state + operands + _BESIDE_STATE, _PRODUCERS[spec.request.kind])
 
     def available(self, workgroups: int = 1) -> int:
@@ -47,20 +42,9 @@ class Registers:
         return min(target.lane_registers, target.workgroup_registers // resident)
 
     @property
-    def shares(self) -> Shares | None:
-        """If `setmaxnreg` moves some from the producers to the consumers."""
-        spec = self.spec
-        return (
-            Shares(96, 160)
-            if spec.tile.coupled and spec.tile.producers == spec.consumers == 8 and 32 < self._state <= 64
-            else None
-        )
-
-    @property
     def read_rounds(self) -> int:
         """`wgmma` takes a round's share of the rounded state at once, in registers."""
-        available, whole = self.shares.consumer if self.shares else self.available(), self._state * 3 // 2
-        return 2 if self.spec.tile.wgmma and available < whole + 32 + 16 * self.spec.together else 1
+        return 2 if self.spec.tile.wgmma and self.available() < self._state * 3 // 2 + _BESIDE_WGMMA else 1
 
     @property
     def update_rounds(self) -> int:
@@ -72,7 +56,7 @@ class Registers:
     @property
     def holds_addresses(self) -> bool:
         """Whether a producer has room for all that is the same in every chunk. If not, it derives that anew."""
-        return self.spec.request.kind == "gdn" and not self.spec.converted and not self.shares
+        return self.spec.request.kind == "gdn" and not self.spec.converted
 
     @property
     def holds_inputs(self) -> bool:

@@ -35,12 +35,10 @@ class ChunkTile(NamedTuple):
     """Cut rows into pieces that run side by side."""
     fused: bool = False
     """Apply the conv, and the norm if BPV is 1, within the kernel."""
-    coupled: bool = False
-    """The consumers take two chunks at once."""
 
 
 TILE_AXES = {"NP": (1, 2, 3, 4, 6, 8), "RT": (1, 2), "BPV": (1, 2, 4, 8, 16)}
-TILES = tuple(itertools.starmap(ChunkTile, itertools.product(*TILE_AXES.values(), *[(False, True)] * 4)))
+TILES = tuple(itertools.starmap(ChunkTile, itertools.product(*TILE_AXES.values(), *[(False, True)] * 3)))
 
 _OF_VALUES = ("v", "z", "out")
 _SPARE_STAGES = 2
@@ -71,11 +69,6 @@ class ChunkSpec:
         return self.tile.fused and self.request.norm and self.parts == 1 and self.may_norm and not self.is_summary
 
     @property
-    def together(self) -> int:
-        """The chunks that the consumers take at once."""
-        return 2 if self.tile.coupled else 1
-
-    @property
     def summary(self) -> ChunkSpec:
         """It has DK more rows, in more workgroups of the same size."""
         return replace(self, is_summary=True)
@@ -86,6 +79,7 @@ class ChunkSpec:
 
     @property
     def parts(self) -> int:
+        """The workgroups of a head. A summary has more than the tile says."""
         return math.ceil(self.rows / self.span) if self.is_summary else self.tile.parts
 
     @property
@@ -146,7 +140,7 @@ class ChunkSpec:
 
     def subtiles_of(self, name: str) -> tuple[int, ...]:
         """The numbers of a matrix's subtiles: the high one, and the low one if it has one."""
-        return tuple(self.together * self.subtiles.index(x) for x in (name, f"{name}_low") if x in self.subtiles)
+        return tuple(self.subtiles.index(x) for x in (name, f"{name}_low") if x in self.subtiles)
 
     @property
     def fetched(self) -> tuple[str, ...]:
@@ -195,8 +189,7 @@ class ChunkSpec:
         if not self.target.has_mbarriers:
             return 2 * producers
         fitting = (self.target.shared_bytes - self._fixed_bytes) // self._stage_bytes
-        least = producers + self.together
-        return max(least, min(fitting, least + _SPARE_STAGES) // self.together * self.together)
+        return max(producers + 1, min(fitting, producers + 1 + _SPARE_STAGES))
 
     @property
     def shared_bytes(self) -> int:
@@ -204,7 +197,7 @@ class ChunkSpec:
 
     @property
     def _stage_bytes(self) -> int:
-        tiles = (self.blocks * len(self.subtiles) + 1 + self.together) * SIDE * BLOCK * BF16.size
+        tiles = (self.blocks * len(self.subtiles) + 2) * SIDE * BLOCK * BF16.size
         words = 2 * CHUNK + self.stage_decays + 2 + 4 * self.target.has_mbarriers
         return tiles + CHUNK * self.value_pitch * self.route.inputs[2].size + 4 * words
 
@@ -224,8 +217,6 @@ class ChunkSpec:
         target, tile = self.target, self.tile
         if tile.wgmma and target.name != "sm_90":
             return f"wgmma is sm_90's alone, and the target is {target.name}"
-        if tile.coupled and not (self.request.kind == "gdn" and tile.wgmma and tile.producers % 2 == 0):
-            return "coupled needs GDN, wgmma and an even NP"
         if (tile.parts - 1) * self.span >= self.request.value_dim:
             return f"with BPV {tile.parts}, a workgroup would have none of the {self.request.value_dim} rows"
         needed, available = self.registers.needed, self.registers.available()

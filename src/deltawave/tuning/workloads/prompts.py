@@ -28,7 +28,7 @@ from deltawave.tuning.workloads.base import Arm, Workload, WrongResult
 
 _ANCHOR_TOKENS = 64
 _BYTES_PER_CHANNEL = 24  # Of a token: the inputs, their f32 copies, the outputs and the workspace.
-_SWEPT = {"long": (4, 1, 8192), "few": (4, 1, 1024), "many": (4, 8, 1024)}
+_SWEPT = {"long": (16, 1, 16384), "few": (4, 1, 4096), "many": (4, 8, 1024)}
 """For each band: the processors to a head, the rows, and their tokens."""
 
 

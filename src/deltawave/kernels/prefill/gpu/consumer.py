@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from typing import TypeAlias
 
 from deltawave.compiler.control import Cell, schedule_fence
@@ -18,7 +16,7 @@ from deltawave.compiler.values import Mask, Value, concat
 from deltawave.kernels.layer.arguments import Head
 from deltawave.kernels.layer.chunk import Chunk
 from deltawave.kernels.prefill.gpu.stage import Stage
-from deltawave.kernels.prefill.spec import CHUNK, ChunkSpec
+from deltawave.kernels.prefill.spec import ChunkSpec
 
 Source: TypeAlias = Callable[[Value, Value, int, Mask], Value]
 """From a row of the state, a first column, a count and a mask, to those elements."""
@@ -45,31 +43,23 @@ class Consumer:
             for first in range(0, self._height, layout.rows)
         ]
 
-    def advance(self, chunk: Chunk, stages: Sequence[Stage]) -> None:
+    def advance(self, chunk: Chunk, stage: Stage) -> None:
         """Three products in a chain. All else goes on beside one of them, between its start and its `result`."""
         spec, state = self._spec, [[cell.get() for cell in strip] for strip in self._strips]
-        decays, with_keys = [stage.decay.load() for stage in stages], self._start_reading(stages[0], state)
-        given = [(self._values(stage), self._scales(stage, 1)) for stage in stages]
-        read = list(zip(*with_keys.result(), strict=True))
+        decay, with_keys = stage.decay.load(), self._start_reading(stage, state)
+        values, k_scale = self._values(stage), self._scales(stage, 1)
+        with_k, *with_q = zip(*with_keys.result(), strict=True)
 
-        terms, solved = list[Term](), []
-        for number, (stage, (values, k_scale)) in enumerate(zip(stages, given, strict=True)):
-            residuals = [fma(-k_scale, x, v) for x, v in zip(read[number], values, strict=True)]
-            high, *low = left_operands(residuals, spec.halves)
-            own = [Term(high, 0, 0), Term(high, 0, 1), *(Term(x, 0, 0) for x in low)]
-            terms = [*(x._replace(number=x.number + 2) for x in terms), *own]
-            with_q = [] if spec.is_summary else read[len(stages) + number]
-            totals = [[self._layout.zeros(), x * self._scales(stage, 0)] for x in with_q]
-            solved.append((stage.solved, terms, len(spec.keys), totals))
-        products = [Product(*x) for x in solved]
-        self._decay(stages[0], state, functools.reduce(Value.__mul__, decays))
-        results = [list(zip(*product.result(), strict=True)) for product in products]
+        high, *low = left_operands([fma(-k_scale, x, v) for x, v in zip(with_k, values, strict=True)], spec.halves)
+        terms = [Term(high, 0, 0), Term(high, 0, 1), *(Term(x, 0, 0) for x in low)]
+        totals = [[self._layout.zeros(), x * self._scales(stage, 0)] for x in itertools.chain(*with_q)]
+        solved = Product(stage.solved, terms, len(spec.keys), totals)
+        self._decay(stage, state, decay)
+        updates, *outputs = zip(*solved.result(), strict=True)
 
-        updates = [*([x * decays[-1] for x in first[0]] for first in results[:-1]), results[-1][0]]
-        advanced = self._start_update(stages[0], state, updates)
-        for number, (stage, (_, *outputs)) in enumerate(zip(stages, results, strict=True)):
-            if outputs:
-                self._emit(replace(chunk, start=chunk.start + number * CHUNK), stage, concat(*outputs))
+        advanced = self._start_update(stage, state, updates)
+        if outputs:
+            self._emit(chunk, stage, concat(*outputs))
         for cells, *parts in zip(self._strips, *(product.result() for product in advanced), strict=True):
             for cell, tile in zip(cells, itertools.chain(*parts), strict=True):
                 cell.set(tile)
@@ -82,12 +72,12 @@ class Consumer:
                     state[self._row + i].starting_at(start).store(row[columns], mask=mask & self._inside & stores)
 
     def _start_reading(self, stage: Stage, state: list[Strip]) -> Product:
-        """The state times each k, and then each q, whose subtiles follow."""
+        """The state times k, and times q, whose subtile follows."""
         spec, so_far = self._spec, list[Strip]()
         keys = spec.subtiles_of("k")[: 2 if "q_low" in spec.subtiles else 1]
         for numbers in self._rounds(spec.registers.read_rounds):
             terms = [term for n in numbers for term in _terms([x[n] for x in state], spec.halves, keys, n)]
-            product = Product(stage.keys, terms, len(spec.keys) * spec.together, so_far)
+            product = Product(stage.keys, terms, len(spec.keys), so_far)
             if numbers.stop < self._numbers.stop:
                 so_far = product.result()
                 schedule_fence()  # Or ptxas would round the next operands too soon, and lack the registers.
@@ -117,11 +107,10 @@ class Consumer:
             else:
                 self._out.starting_at(token)[chunk.start].store(output, mask=chunk.has(token) & self._inside)
 
-    def _start_update(self, stage: Stage, state: list[Strip], updates: Sequence[Sequence[Value]]) -> list[Product]:
-        """`state + updates^T w` for each chunk, from its first columns to its last."""
+    def _start_update(self, stage: Stage, state: list[Strip], updates: Sequence[Value]) -> list[Product]:
+        """`state + updates^T w`, from its first columns to its last."""
         spec, products = self._spec, list[Product]()
-        subtiles = spec.subtiles_of("w" if "w" in spec.subtiles else "k")
-        terms = [term for i, tiles in enumerate(updates) for term in _terms(tiles, 2, [x + i for x in subtiles])]
+        terms = _terms(updates, 2, spec.subtiles_of("w" if "w" in spec.subtiles else "k"))
         for numbers in self._rounds(spec.registers.update_rounds):
             if products:
                 schedule_fence()

@@ -70,7 +70,7 @@ class Fetch:
             for cell, run in zip(cells, runs(self._spec, name, chunk, self._first_channel), strict=True):
                 cell.set(run.load())
         if spec.target.copies_async:
-            for name in (*spec.fetched, *"a" * (spec.request.kind == "kda")):
+            for name in (*spec.fetched, "a") if spec.request.kind == "kda" else spec.fetched:
                 self._prefetch(name, chunk)
             if spec.norms:  # That of the chunk at hand.
                 self._prefetch("z", replace(chunk, start=chunk.start - spec.tile.producers * CHUNK))
@@ -84,11 +84,11 @@ class Fetch:
                 else:
                     run.copy_to(stage)
 
-    def _prefetch(self, name: str, chunk: Chunk, mask: Mask = True) -> None:
+    def _prefetch(self, name: str, chunk: Chunk) -> None:
         lane, columns = FragmentLayout.here().lane, self._spec.columns(name)
         token = lane % CHUNK
         line, lines = LINE_BYTES // chunk.head.args[name].dtype.size, self._spec.target.wave_size // CHUNK
         for first in range(0, columns, line * lines):
             start, exists = self._spec.channel(name, column := lane // CHUNK * line + first, self._first_channel)
-            exists = chunk.has(token) & mask & exists & (first + line * lines <= columns or column < columns)
+            exists = chunk.has(token) & exists & (first + line * lines <= columns or column < columns)
             chunk.onwards(name, token, start)[0].prefetch_line(mask=exists)

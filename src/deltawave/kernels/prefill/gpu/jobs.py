@@ -74,8 +74,8 @@ class WholeRow(Job):
         consumer.store(self.row.new_state(self.head.number), stands & self.row.stores)
 
 
-class FirstPiece(Job):
-    """From the row's slot to the workspace."""
+class Piece(Job):
+    """It ends in the workspace. A row's first starts from the slot."""
 
     def __init__(self, spec: ChunkSpec, share: _Share, piece: PieceOfRow, is_mine: Mask) -> None:
         snapshots = RowSnapshots(share.args, piece.row, (piece.first, piece.stop), takes_any=not spec.is_summary)
@@ -89,7 +89,7 @@ class FirstPiece(Job):
         consumer.store(self.args["summaries"][self._place], self._stores)
 
 
-class Summary(FirstPiece):
+class Summary(Piece):
     """What a piece does to any state: `S @ A + B`. B is what becomes of zeros, and A of the identity without v."""
 
     def initial(self, row: Value, start: Value, width: int, mask: Mask) -> Value:
@@ -97,7 +97,7 @@ class Summary(FirstPiece):
         return concat(select(diagonal == start + i, 1.0, 0.0) for i in range(width))
 
 
-class LaterPiece(FirstPiece):
+class LaterPiece(Piece):
     """From the state that the chain has found for the end of the piece before."""
 
     def __init__(self, spec: ChunkSpec, share: _Share) -> None:
@@ -115,7 +115,7 @@ def _lead(args: LayerArguments, spec: ChunkSpec) -> list[Job]:
     part, number = divmod(group_id(), count_argument("piece_heads"))
     piece = locate_piece(args, (share := _Share(args, number, part)).position)
     return [
-        FirstPiece(spec, share, piece, (piece.ordinal == 0) & (part < spec.parts)),
+        Piece(spec, share, piece, (piece.ordinal == 0) & (part < spec.parts)),
         Summary(spec.summary, share, piece, (piece.ordinal > 0) & ~piece.is_last),
     ]
 

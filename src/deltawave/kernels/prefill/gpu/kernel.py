@@ -21,11 +21,9 @@ from deltawave.kernels.layer.chunk import Chunk
 from deltawave.kernels.layer.signature import LayerSignature
 from deltawave.kernels.prefill.gpu import epilogue
 from deltawave.kernels.prefill.gpu.consumer import Consumer
-from deltawave.kernels.prefill.gpu.couple import couple
 from deltawave.kernels.prefill.gpu.jobs import JOBS, Job
-from deltawave.kernels.prefill.gpu.pipeline import Pipeline, RingTurns, pipeline_for
+from deltawave.kernels.prefill.gpu.pipeline import Pipeline, pipeline_for
 from deltawave.kernels.prefill.gpu.producer import Producer
-from deltawave.kernels.prefill.registers import SIMD_UNITS
 from deltawave.kernels.prefill.spec import CHUNK, ChunkSpec
 
 
@@ -43,30 +41,22 @@ def chunked_kernel(signature: LayerSignature, spec: ChunkSpec, work: str) -> Ker
                 _consume(job, pipeline, wave)
             with role(job.takes_part):
                 _produce(job, pipeline, wave - spec.consumers)
-    registers, name = spec.registers, f"{spec.request.kind}_prefill_{work}_{spec.precision}"
-    at_launch = registers.available() if registers.shares else 0
-    return trace.finish(name, threads=spec.threads, max_registers=at_launch, min_waves=registers.min_waves)
+    name = f"{spec.request.kind}_prefill_{work}_{spec.precision}"
+    return trace.finish(name, threads=spec.threads, min_waves=spec.registers.min_waves)
 
 
 def _produce(job: Job, pipeline: Pipeline, wave: Value) -> None:
     spec, margins = job.spec, Cell(constant(0.0, F32))
-    if spec.registers.shares:
-        control.set_registers(spec.registers.shares.producer)
-    if spec.tile.coupled and spec.tile.producers == 2 * SIMD_UNITS:  # So that each unit has a first and a second.
-        wave = wave ^ (wave.unsigned // SIMD_UNITS)
     turns = pipeline.join(wave)
     with job.snapshots.each_segment() as (first, stop), when(as_value(first, I32) < stop):
         producer = Producer(spec, job.row, wave, job.first_channel, Chunk(job.head, turns.first_own(first), stop))
         with (
-            turns.each(first, stop) as (start, (stage,)),
+            turns.each(first, stop) as (start, stage),
             nullcontext() if spec.registers.holds_addresses else control.fresh_threads(start),
         ):
             margin = producer.prepare(Chunk(job.head, start, stop), stage)
             if job.checks:
                 margins.set(margins.get() + margin)
-            if isinstance(turns, RingTurns) and spec.tile.coupled:
-                with turns.first_of_couple() as earlier:
-                    couple(spec, earlier, stage)
     if job.checks:
         total = lane_sum(margins.get(), distances(2 * CHUNK))
         _margins(spec)[wave].store(total, mask=FragmentLayout.here().lane == 0)
@@ -78,14 +68,12 @@ def _produce(job: Job, pipeline: Pipeline, wave: Value) -> None:
 
 def _consume(job: Job, pipeline: Pipeline, wave: Value) -> None:
     spec = job.spec
-    if spec.registers.shares:
-        control.set_registers(spec.registers.shares.consumer)
     turns, consumer = pipeline.join(), Consumer(spec, job.head, job.first_channel, wave, job.initial)
     # A head that is done again must find its starting state, so a snapshot over that is left to the second kernel.
     skips = job.snapshots.overwrite_source if job.checks else False
     with job.snapshots.each_segment() as (first, stop):
-        with when(as_value(first, I32) < stop), turns.each(first, stop) as (start, stages):
-            consumer.advance(Chunk(job.head, start, stop), stages)
+        with when(as_value(first, I32) < stop), turns.each(first, stop) as (start, stage):
+            consumer.advance(Chunk(job.head, start, stop), stage)
         for slot in job.snapshots.each_due():
             consumer.store(job.snapshots.state(slot, job.head.number), ~as_value(skips, BOOL))
     turns.finish()

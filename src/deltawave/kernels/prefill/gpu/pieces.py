@@ -79,15 +79,16 @@ def scalars(signature: LayerSignature, spec: ChunkSpec, processors: int) -> Scal
     """A piece is so long that all the later ones are resident at once.
 
     A row's first runs beside two rounds of summaries. It has a head start of more tokens, so as to take as long.
+    That share of a piece is measured, and is smaller where the summaries repeat the conv.
     """
-    share, grain = 1 / 8 if spec.convolves else 5 / 8, CHUNK * spec.together
+    share = 1 / 8 if spec.convolves else 5 / 8
 
     def piece_tokens(rows: int, tokens: int) -> int:
         pieces = processors // (spec.groups * (1 if signature.tokens == "ragged" else max(rows, 1))) + 1 + share
-        return max(_LEAST_TOKENS, grain * math.ceil((tokens + grain) / (pieces * grain)))
+        return max(_LEAST_TOKENS, CHUNK * math.ceil((tokens + CHUNK) / (pieces * CHUNK)))
 
     def head_start(rows: int, tokens: int) -> int:
-        return grain * math.floor(piece_tokens(rows, tokens) * share / grain)
+        return CHUNK * math.floor(piece_tokens(rows, tokens) * share / CHUNK)
 
     heads = count(signature) * signature.request.value_heads
     return {"piece_tokens": piece_tokens, "head_start": head_start, "piece_heads": heads}

@@ -18,8 +18,8 @@ from deltawave.kernels.prefill.gpu.stage import Stage
 from deltawave.kernels.prefill.spec import CHUNK, ChunkSpec
 
 
-def _chunks(first: Index, stop: Index, together: int = 1) -> Value:
-    return as_value(stop - first + (together * CHUNK - 1), I32).unsigned // (together * CHUNK) * together
+def _chunks(first: Index, stop: Index) -> Value:
+    return as_value(stop - first + (CHUNK - 1), I32).unsigned // CHUNK
 
 
 class Ring:
@@ -40,9 +40,7 @@ class RingTurns:
     def __init__(self, ring: Ring, producer: Value | None) -> None:
         self._ring, self._spec, self._produces = ring, ring.spec, producer is not None
         self._before, self._done = (ring.empty, ring.full) if self._produces else (ring.full, ring.empty)
-        self._stride, first = (
-            (ring.spec.together, constant(0, I32)) if producer is None else (ring.spec.tile.producers, producer)
-        )
+        self._stride, first = (1, constant(0, I32)) if producer is None else (ring.spec.tile.producers, producer)
         self._stage, self._skipped = Cell(first), Cell(first)
         """The stage of this wave's next chunk, and how many of the next segment's come before that."""
         self._phase = Cell(constant(-1 if self._produces else 0, I32))
@@ -52,26 +50,14 @@ class RingTurns:
         return self._skipped.get() * CHUNK + first
 
     @contextmanager
-    def each(self, first: Index, stop: Index) -> Iterator[tuple[Value, list[Stage]]]:
-        """Loop over this wave's turns in a segment, with each one's first token. A couple's second may have none."""
-        spec, chunks = self._spec, _chunks(first, stop, self._spec.together)
+    def each(self, first: Index, stop: Index) -> Iterator[tuple[Value, Stage]]:
+        """Loop over this wave's turns in a segment, with each one's first token."""
+        chunks = _chunks(first, stop)
         with loop(self.first_own(first), first + chunks * CHUNK, self._stride * CHUNK) as start:
-            self._acquire()
-            numbers = [self._number + i for i in range(1 if self._produces else spec.together)]
-            yield as_value(start, I32), [Stage(spec, number) for number in numbers]
-            with when(self._number % 2 == 1 if self._produces and spec.tile.coupled else True):
-                for number in numbers:
-                    self._done.arrive(number, fills_tiles=self._produces)
+            number = self._acquire()
+            yield as_value(start, I32), Stage(self._spec, number)
+            self._done.arrive(number, fills_tiles=self._produces)
         self._skipped.set((self._skipped.get() - chunks) % self._stride)
-
-    @contextmanager
-    def first_of_couple(self) -> Iterator[Stage]:
-        """At the end of a producer's turn. One that has a couple's first stage hands it to the one with the second."""
-        with when(self._number % 2 == 0):
-            self._done.arrive(self._number, fills_tiles=True)
-        with when(self._number % 2 == 1):
-            self._done.wait(self._number - 1, self._round + 1)
-            yield Stage(self._spec, self._number - 1)
 
     def finish(self) -> None:
         """What producers have stored before this, consumers see after it."""
@@ -84,16 +70,16 @@ class RingTurns:
     def leftovers(self) -> Iterator[Stage]:
         """After that, loop over this producer's share of the stages, as the consumers leave them for good."""
         with loop(self._skipped.get(), self._spec.stages, self._stride):
-            self._acquire()
-            yield Stage(self._spec, self._number)
+            yield Stage(self._spec, self._acquire())
 
-    def _acquire(self) -> None:
-        count, last = self._spec.stages, 0 if self._produces else self._spec.together - 1
-        self._number, self._round = self._stage.get() & (0xFF - last), self._phase.get()
-        self._before.wait(self._number + last, self._round)
-        wraps = self._number + self._stride >= count
-        self._stage.set(self._number + select(wraps, self._stride - count, self._stride))
-        self._phase.set(self._round + wraps.to(I32))
+    def _acquire(self) -> Value:
+        """Wait for this wave's next stage, and return its number. The mask tells LLVM that it is small."""
+        count, number, phase = self._spec.stages, self._stage.get() & 0xFF, self._phase.get()
+        self._before.wait(number, phase)
+        wraps = number + self._stride >= count
+        self._stage.set(number + select(wraps, self._stride - count, self._stride))
+        self._phase.set(phase + wraps.to(I32))
+        return number
 
 
 class Lockstep:
@@ -114,15 +100,15 @@ class LockstepTurns:
         return as_value(first if self._producer is None else self._producer * CHUNK + first, I32)
 
     @contextmanager
-    def each(self, first: Index, stop: Index) -> Iterator[tuple[Value, list[Stage]]]:
+    def each(self, first: Index, stop: Index) -> Iterator[tuple[Value, Stage]]:
         with loop(first, stop, self._spec.tile.producers * CHUNK) as start:
             if self._producer is None:
                 handover()
                 with loop(0, minimum(_chunks(start, stop), self._spec.tile.producers)) as i:
-                    yield as_value(start + i * CHUNK, I32), [self._stage(self._step.get(), i)]
+                    yield as_value(start + i * CHUNK, I32), self._stage(self._step.get(), i)
             else:
                 with when(self.first_own(start) < stop):
-                    yield self.first_own(start), [self._stage(self._step.get(), self._producer)]
+                    yield self.first_own(start), self._stage(self._step.get(), self._producer)
                 handover()
             self._step.set(self._step.get() + 1)
 

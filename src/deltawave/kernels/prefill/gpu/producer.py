@@ -1,4 +1,4 @@
-"""All of a chunk that needs no state, by one wave; and then the norm of the chunk whose stage it takes over."""
+"""All of a chunk that needs no state, by one wave, which first writes out the chunk whose stage it takes over."""
 
 from __future__ import annotations
 

@@ -16,19 +16,15 @@ class Stage:
     """Inputs arrive where they will be needed, and are converted in place. The output takes the place of v."""
 
     def __init__(self, spec: ChunkSpec, number: Index) -> None:
-        self._spec, count, together = spec, spec.stages, spec.together
-        couple, member = number // together, number % together
-        keys = SharedTile.shared("keys", count // together, len(spec.subtiles) * together, spec.blocks)(couple)
-        solved = SharedTile.shared("solved", count // together, 2, 2 * together - 1)(couple)
-        self.keys = keys.at(subtile=member)
-        """Coupled stages take turns with the subtiles of one tile."""
-        self.solved, self.coupling = solved.at(block=member), solved.at(block=together)
-        """T above M, and their high parts left of their low ones; and the same for the first R of a couple."""
+        self._spec, count = spec, spec.stages
+        self.keys = SharedTile.shared("keys", count, len(spec.subtiles), spec.blocks)(number)
+        self.solved = SharedTile.shared("solved", count, 2, 1)(number)
+        """T above M, and their high parts left of their low ones."""
         self.scales = Tensor.shared("scales", F32, count, 2, CHUNK)[number]
         """What each token's q, and then its k, has yet to be multiplied by."""
         self.decay = Tensor.shared("decay", F32, count, spec.stage_decays)[number]
         self.tokens = Tensor.shared("tokens", I32, count, 2)[number]
-        """For the norm: the chunk's first token, and the end of its segment."""
+        """For the epilogue: the chunk's first token, and the end of its segment."""
         self.first_low = SharedTile.shared("first_low", 1, 1, spec.blocks)(0)
         """The low half of q in a row's first chunk, if stages have no room for it. They all share this one."""
         self._values = Tensor.shared("values", spec.route.inputs[2], count, 4, CHUNK // 4, spec.value_pitch)[number]
