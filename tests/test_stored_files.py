@@ -68,8 +68,15 @@ def test_a_program_that_launches_by_a_manifest_can_launch_a_new_export(tmp_path,
     new = json.loads((tmp_path / "manifest.json").read_text())
     assert fields(stored) <= fields(new)
     assert (new["format"], new["tensors"]) == (1, stored["tensors"])
-    for ours, theirs in zip(new["launches"], stored["launches"], strict=True):
-        assert all(ours[field] == theirs[field] for field in ("symbol", "grid", "block", "arguments"))
+    for field in ("symbol", "grid", "block", "arguments") if name == "manifest" else ():
+        assert [x[field] for x in new["launches"]] == [x[field] for x in stored["launches"]]
+    assert to_supply(new) == to_supply(stored)
+
+
+def to_supply(manifest):
+    """What a program must know by name: the grids' terms, and the arguments that come without a value."""
+    arguments = {(x["name"], x["type"]) for y in manifest["launches"] for x in y["arguments"] if "value" not in x}
+    return arguments | {term for launch in manifest["launches"] for term in launch["grid"]}
 
 
 def test_a_journal(cpu):

@@ -109,7 +109,7 @@ def test_the_sweeps_calls_are_of_the_sizes_that_they_stand_for(size):
         (shape,) = Prompts.to_sweep([layer("gdn", 1, 2)], size, processors)
         signature, choices = signature_of(shape.request, PREFILL), choices_for(shape.request, family=PREFILL)
         band = PREFILL.selector(signature, choices, processors)(shape.batch, shape.batch * shape.tokens)
-        assert choices[band].limit == size
+        assert choices[band].limit == {"few": "long"}.get(size, size)  # They differ only in being cut.
         assert {config.has("pieces") for config in PREFILL.seeds(signature, HOPPER, size)} == {size == "long"}
 
 

@@ -29,7 +29,10 @@ from deltawave.tuning.workloads.base import Arm, Workload, WrongResult
 _ANCHOR_TOKENS = 64
 _BYTES_PER_CHANNEL = 24  # Of a token: the inputs, their f32 copies, the outputs and the workspace.
 _SWEPT = {"long": (16, 1, 16384), "few": (4, 1, 4096), "many": (4, 8, 1024)}
-"""For each band: the processors to a head, the rows, and their tokens."""
+"""For each band: the processors to a head, the rows, and their tokens. Stored results name these shapes.
+
+`few`'s row is longer than its band's, so that the chunks outweigh the launch; its candidates never cut it.
+"""
 
 
 class Prompts(Workload):
