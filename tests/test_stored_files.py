@@ -68,8 +68,9 @@ def test_a_program_that_launches_by_a_manifest_can_launch_a_new_export(tmp_path,
     new = json.loads((tmp_path / "manifest.json").read_text())
     assert fields(stored) <= fields(new)
     assert (new["format"], new["tensors"]) == (1, stored["tensors"])
-    for field in ("symbol", "grid", "block", "arguments") if name == "manifest" else ():
-        assert [x[field] for x in new["launches"]] == [x[field] for x in stored["launches"]]
+    if name == "manifest":
+        for field in ("symbol", "grid", "block", "arguments"):
+            assert [x[field] for x in new["launches"]] == [x[field] for x in stored["launches"]]
     assert to_supply(new) == to_supply(stored)
 
 

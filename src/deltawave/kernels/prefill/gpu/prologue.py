@@ -6,13 +6,13 @@ A lane keeps a few channels, with their weights and their last inputs, and slide
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from deltawave.compiler.control import Cell, loop, wave_barrier, when
 from deltawave.compiler.ir import F32
 from deltawave.compiler.matrix import FragmentLayout, split
-from deltawave.compiler.values import Index, Mask, Value
+from deltawave.compiler.values import Mask, Value
 from deltawave.kernels.layer.chunk import Chunk
 from deltawave.kernels.layer.conv import Filter, SlidingFilter, first_channel, load_conv_state, slide
 from deltawave.kernels.layer.rows import Row
@@ -57,16 +57,30 @@ class Conversion:
             self._earlier = [inputs[i].load(width, mask=mask, hint="uncached") for i, mask in enumerate(masks)]
 
     def run(self, stage: Stage) -> None:
+        """Store the lane's channels in the form that the pairs and the consumers take."""
         spec, name = self._spec, self._name
+        has_low = name != "v" and spec.request.kind == "gdn"
 
-        def load(tokens: list[Index]) -> list[Value]:
-            loaded = [stage.load(name, t, self._column, self._width, self._dtype, self._has_room) for t in tokens]
-            wave_barrier()  # As f32, they spread over a neighbour's inputs.
-            return loaded
+        def sweep(subtiles: Mapping[int, str], past: list[Cell], turn: int) -> None:
+            with loop(0, CHUNK, turn) as first:
+                tokens = [first + i for i in range(turn)]
+                loaded = [stage.load(name, t, self._column, self._width, self._dtype, self._has_room) for t in tokens]
+                wave_barrier()  # As f32, they spread over a neighbour's inputs.
+                values = [x.to(F32) for x in loaded]
+                for token, x in zip(tokens, conv.slide(past, values) if conv else values, strict=True):
+                    halves = split(x, 2) if has_low else [x.to(spec.route.inputs["qkv".index(name)])]
+                    for half, subtile in subtiles.items():
+                        stage.store(subtile, token, self._column, halves[half], self._has_room)
 
         with when(self._has_work):
-            conv = (SlidingFilter(self._filter), self._past()) if spec.convolves else None
-            convert(spec, stage, name, self._column, load, conv, self._seen == 0, _TURN, self._has_room)
+            conv, past = (SlidingFilter(self._filter), self._past()) if spec.convolves else (None, [])
+            opens_row = self._seen == 0
+            if name == "q" and spec.rounds_queries:
+                with when(opens_row):
+                    sweep({1: "q_low"}, [Cell(x.get()) for x in past], 2)
+                sweep({0: name}, past, _TURN)
+            else:
+                sweep({0: name, 1: f"{name}_low"} if has_low else {0: name}, past, _TURN)
 
     def _past(self) -> list[Cell]:
         """The conv state as it stands when the chunk arrives."""
@@ -78,34 +92,3 @@ class Conversion:
             for cell, x in zip(cells, window, strict=True):
                 cell.set(x)
         return cells
-
-
-def convert(
-    spec: ChunkSpec,
-    stage: Stage,
-    name: str,
-    column: Value,
-    load: Callable[[list[Index]], list[Value]],
-    conv: tuple[SlidingFilter, list[Cell]] | None,
-    opens_row: Value,
-    turn: int,
-    mask: Mask = True,
-) -> None:
-    """Store a lane's channels of a chunk in the form that the pairs and the consumers take, `turn` tokens at a time."""
-
-    def sweep(subtiles: Mapping[int, str], past: list[Cell], turn: int) -> None:
-        with loop(0, CHUNK, turn) as first:
-            tokens = [first + i for i in range(turn)]
-            values = [x.to(F32) for x in load(tokens)]
-            for token, x in zip(tokens, conv[0].slide(past, values) if conv else values, strict=True):
-                halves = split(x, 2) if has_low else [x.to(spec.route.inputs["qkv".index(name)])]
-                for half, subtile in subtiles.items():
-                    stage.store(subtile, token, column, halves[half], mask)
-
-    has_low, past = name != "v" and spec.request.kind == "gdn", conv[1] if conv else []
-    if name == "q" and spec.rounds_queries:
-        with when(opens_row):
-            sweep({1: "q_low"}, [Cell(x.get()) for x in past], 2)
-        sweep({0: name}, past, turn)
-    else:
-        sweep({0: name, 1: f"{name}_low"} if has_low else {0: name}, past, turn)
