@@ -3,7 +3,8 @@
 python examples/train.py model
 python examples/generate.py model
 
-On a CPU its linear-attention layers run on deltawave. The folder also gets each step's loss and time, in steps.json.
+Its linear-attention layers run on deltawave. The folder also gets each step's loss and time, in steps.json, which
+benchmarks/loss_curves.py plots.
 """
 
 import argparse
@@ -100,7 +101,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--size", choices=SIZES, help="by default, the device's")
     parser.add_argument("--steps", type=int, help="by default, the size's")
-    parser.add_argument("--unpatched", action="store_true", help="train on transformers' own code, to compare")
+    parser.add_argument("--unpatched", action="store_true", help="train on transformers' own code, or FLA's, to compare")
     options = parser.parse_args(arguments)
     if options.folder.exists() and (options.folder.is_file() or any(options.folder.iterdir())):
         parser.error(f"{options.folder} is in use; it needs to be a new folder, or an empty one")
@@ -108,7 +109,7 @@ def main(arguments: list[str] | None = None) -> None:
     size = SIZES[options.size or ("cpu" if options.device == "cpu" else "gpu")]
     torch.manual_seed(0)
     model = new_model(size).to(options.device).train()
-    if options.device == "cpu" and not options.unpatched:
+    if not options.unpatched:
         dw.patch(model)
     steps = list(train(model, size._replace(steps=options.steps or size.steps)))
     model.save_pretrained(options.folder)

@@ -38,15 +38,18 @@ def test_each_mark_alone(hardware, family, monkeypatch):
         assert count == 2
 
 
-@pytest.mark.filterwarnings("ignore:deltawave leaves")
-@pytest.mark.parametrize(("family", "dtype"), [("qwen3_5", torch.float64), ("kimi_linear", torch.float32)])
-def test_gradients(cpu, family, dtype):
-    """float64 is left to transformers."""
-    ours, theirs = dw.patch(small_model(family)).to(dtype).train(), small_model(family).to(dtype).train()
-    getattr(ours, "activation_checkpointing_enable", ours.gradient_checkpointing_enable)()
-    for logits in (ours(IDS, position_ids=POSITIONS).logits, apart(theirs)):
+@pytest.mark.parametrize(
+    ("family", "dtype"), [("qwen3_5", torch.float64), ("qwen3_5", torch.float32), ("kimi_linear", torch.float32)]
+)
+def test_gradients(hardware, family, dtype, monkeypatch, recwarn):
+    """Only float64 is left to transformers."""
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    ours, theirs = (small_model(family, hardware.device).to(dtype).train() for _ in range(2))
+    getattr(dw.patch(ours), "activation_checkpointing_enable", ours.gradient_checkpointing_enable)()
+    for logits in (ours(IDS.to(ours.device), position_ids=POSITIONS.to(ours.device)).logits, apart(theirs)):
         logits.square().mean().backward()
     close(*(torch.cat([x.grad.flatten() for x in model.parameters()]) for model in (ours, theirs)))
+    assert any("deltawave leaves" in str(x.message) for x in recwarn) == (dtype is torch.float64)
 
 
 @pytest.mark.skipif(VERSION < (5, 26), reason="its sparse attention cannot yet keep sequences apart")

@@ -17,8 +17,13 @@ import deltawave as dw
 from support.models import FAMILIES, VERSION, close, prompts, small_model, transformers
 from support.paths import ROOT
 
-pytestmark = [pytest.mark.usefixtures("cpu"), pytest.mark.filterwarnings("error:deltawave leaves")]
+pytestmark = pytest.mark.filterwarnings("error:deltawave leaves")
 CACHE = "past_key_values" if VERSION < (5, 24) else "cache"
+
+
+@pytest.fixture(autouse=True)
+def _exact_convs(monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
 
 
 def close_gradients(ours, theirs):
@@ -30,16 +35,17 @@ def close_gradients(ours, theirs):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_gradients(family):
-    models = dw.patch(small_model(family)), small_model(family)
+def test_gradients(hardware, family):
+    models = dw.patch(small_model(family, hardware.device)), small_model(family, hardware.device)
     for model in models:
-        model.train()(**prompts()).logits.square().mean().backward()
+        model.train()(**prompts(hardware.device)).logits.square().mean().backward()
     close_gradients(*models)
 
 
-def test_gradients_pass_through_a_cache():
+def test_gradients_pass_through_a_cache(hardware):
     """transformers' own would not: it overwrites the state that its first call saved."""
-    ours, theirs, ids = dw.patch(small_model("qwen3_5")), small_model("qwen3_5"), prompts(rows=1)["input_ids"]
+    ours, theirs = dw.patch(small_model("qwen3_5", hardware.device)), small_model("qwen3_5", hardware.device)
+    ids = prompts(hardware.device, rows=1)["input_ids"]
     cache = {CACHE: transformers.DynamicCache(config=ours.config)}
     parts = [ours(part, **cache).logits for part in ids[:, :-1].split([2, 1, 16], 1)]
     torch.cat(parts, 1).square().mean().backward()
@@ -50,7 +56,7 @@ def test_gradients_pass_through_a_cache():
 
 
 @pytest.mark.parametrize("between", ["a reset", "a reset without gradients", "a pass without gradients"])
-def test_a_cache_passes_no_gradient_to_values_that_it_no_longer_holds(between):
+def test_a_cache_passes_no_gradient_to_values_that_it_no_longer_holds(cpu, between):
     models, ids = [dw.patch(small_model("qwen3_5")) for _ in range(2)], prompts(rows=1)["input_ids"]
     for model, records_first in zip(models, (True, False), strict=True):
         cache = transformers.DynamicCache(config=model.config)
@@ -65,13 +71,8 @@ def test_a_cache_passes_no_gradient_to_values_that_it_no_longer_holds(between):
     close_gradients(*models)
 
 
-def test_a_gpu_trains_on_transformers_own_code(cuda):
-    with pytest.warns(UserWarning, match="it needs gradients on a GPU"):
-        dw.patch(small_model("qwen3_5", "cuda"))(**prompts("cuda")).logits.sum().backward()
-
-
 @pytest.mark.parametrize("lora", [False, True])
-def test_trainer_with_packed_rows(tmp_path, lora):
+def test_trainer_with_packed_rows(hardware, tmp_path, lora):
     """The unpatched model gets the same sequences padded, one to a row."""
     rows = [{"input_ids": x[x > 0].tolist()} for x in prompts()["input_ids"]]
 
@@ -83,8 +84,10 @@ def test_trainer_with_packed_rows(tmp_path, lora):
         torch.manual_seed(0)
         model = peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear")) if lora else model
         options = {"max_steps": 3, "optim": "sgd", "learning_rate": 0.5, "logging_steps": 1, "save_strategy": "no"}
-        arguments = transformers.TrainingArguments(tmp_path, use_cpu=True, remove_unused_columns=False, **options)
+        options |= {"use_cpu": hardware.device == "cpu", "remove_unused_columns": False}
+        arguments = transformers.TrainingArguments(tmp_path, **options)
         (trainer := transformers.Trainer(model, arguments, collator, rows)).train()
+        assert model.device.type == torch.device(hardware.device).type
         return torch.tensor([[x["loss"], x["grad_norm"]] for x in trainer.state.log_history[:3]])
 
     ours = train(dw.patch(small_model("qwen3_5")), transformers.DataCollatorWithFlattening())
@@ -92,11 +95,11 @@ def test_trainer_with_packed_rows(tmp_path, lora):
     assert ours[-1, 0] < ours[0, 0]
 
 
-def test_autocast():
-    models = dw.patch(small_model("qwen3_5")), small_model("qwen3_5")
+def test_autocast(hardware):
+    models = dw.patch(small_model("qwen3_5", hardware.device)), small_model("qwen3_5", hardware.device)
     for model in models:
-        with torch.autocast("cpu", torch.bfloat16, enabled=model is models[0]):
-            loss = model(**prompts()).logits.float().square().mean()
+        with torch.autocast(model.device.type, torch.bfloat16, enabled=model is models[0]):
+            loss = model(**prompts(hardware.device)).logits.float().square().mean()
         loss.backward()
     close(*(torch.cat([x.grad.flatten() for x in model.parameters()]) for model in models), 0.2)
 

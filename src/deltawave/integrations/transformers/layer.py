@@ -107,7 +107,7 @@ def _run_kernels(layer: Any, family: ModelFamily, inputs: Projected, entry: Any,
     given = [x for x in tensors if x is not None]
     trains = torch.is_grad_enabled() and any(x.requires_grad for x in given)
     reason = _unserved(layer, weight) or _odd_gate(inputs) or _obstacle(given)
-    if _leaves_pass(layer, reason or (_not_trained(weight, entry) if trains else None)):
+    if _leaves_pass(layer, reason or (_not_trained(entry) if trains else None)):
         return None
     parts = inputs, weight[:, 0], bias, norm
     if trains:
@@ -149,9 +149,7 @@ def _odd_gate(inputs: Projected) -> str | None:
     return None if agree else "its gate does not have a value for each head"
 
 
-def _not_trained(weight: Tensor, entry: Any) -> str | None:
-    if not weight.is_cpu:  # Our backward pass uses no matrix instruction there, and FLA's does.
-        return "it needs gradients on a GPU; for inference, run it under torch.no_grad()"
+def _not_trained(entry: Any) -> str | None:
     return "it needs gradients, and its cache records the past" if entry is not None and entry.record_past else None
 
 

@@ -36,9 +36,9 @@ _SUPPORTED = (
 def patch(model: _Model, *, journal: bool = False) -> _Model:
     """Make this Hugging Face model's linear-attention layers run on deltawave. It returns the model.
 
-    The weights, the cache and every other model stay as they are. Whatever the kernels cannot take, such as a pass that
-    needs gradients on a GPU, runs on transformers' own code, with one warning. So does a layer that a newer
-    transformers has changed. `patch_status` says which, and why.
+    The weights, the cache and every other model stay as they are. Whatever the kernels cannot take, such as a pass in
+    float64, runs on transformers' own code, with one warning. So does a layer that a newer transformers has changed.
+    `patch_status` says which, and why.
 
     With `journal`, `model.generate` spares a GPU most writes of a large batch's states. That takes more memory.
 
