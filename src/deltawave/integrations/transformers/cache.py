@@ -31,8 +31,9 @@ def advance(inputs: Projected, weight: Tensor, bias: Tensor | None, norm: Norm |
         # Not the journal's own views: as a CUDA graph's input, its conv state would be misaligned, and so not static.
         conv, state = Conv(loan.conv_states[0][..., 1 - width :], weight, bias), loan.recurrent_states[0]
         return decode(q, k, v, a, b, state.mT, gate=gate, conv=conv, norm=norm, journal=loan.journal)
-    is_first = not is_started(entry) or not entry.has_previous_state[0]
-    if is_new := not is_started(entry):
+    is_new = not is_started(entry)
+    is_first = is_new or not entry.has_previous_state[0]
+    if is_new:
         conv_state, state = _zeros(inputs, weight, rows)
         if entry is not None:
             entry.lazy_initialization(conv_states=conv_state, recurrent_states=state, conv_kernel_size=width)
@@ -41,7 +42,9 @@ def advance(inputs: Projected, weight: Tensor, bias: Tensor | None, norm: Norm |
         drop_graph(entry)
         if entry.record_past:
             return _advance_recording(inputs, weight, bias, norm, entry)
-        conv_state, state, entry.has_previous_state[0] = entry.conv_states[0], entry.recurrent_states[0], True
+        conv_state, state = entry.conv_states[0], entry.recurrent_states[0]
+        if is_first:  # A compiled step would replay the write, in Python, after each launch.
+            entry.has_previous_state[0] = True
         _count(entry, tokens)
     conv = Conv(conv_state[..., 1 - width :], weight, bias)
     out = (decode if tokens == 1 else prefill)(q, k, v, a, b, state.mT, gate=gate, conv=conv, norm=norm)
@@ -76,8 +79,8 @@ def drop_graph(entry: Any) -> None:
 
 
 def is_stock_cache(cache: Any, index: int) -> bool:
-    """Only then is it known what updating it means."""
-    return type(cache).__module__ == _HOME and type(cache.layers[index]).__module__ == _HOME
+    """Only then is it known what updating it means. To ask `type` would cost a compiled step a guard in Python."""
+    return cache.__module__ == _HOME and cache.layers[index].__module__ == _HOME  # type: ignore[no-any-return]
 
 
 def cached_tensors(entry: Any) -> tuple[Tensor | None, ...]:
