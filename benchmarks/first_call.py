@@ -28,13 +28,17 @@ def first_call(device: str, operation: str, heads: int, kind: str, mode: str) ->
     rate, bias, gain = random(heads), random(*decays), random(128)
     taps, weight = random(4, channels, 3), random(channels, 4)
     slots = torch.ones(1, dtype=torch.int32, device=device)
+    d_out = random(*v.shape)
+    for x in (q, k, v, z, a, b, rate, bias, gain, weight):
+        x.requires_grad_(operation == "train")
     slots.cpu()
     start = time.perf_counter()
     parts = {"gate": dw.Gate(rate, bias)}
     if mode == "fused":
         parts |= {"conv": dw.Conv(None if operation == "train" else taps, weight), "norm": dw.Norm(z, gain)}
     if operation == "train":
-        torch.autograd.grad(dw.gated_delta_rule(q.requires_grad_(), k, v, a, b, **parts)[0].sum(), q)[0].cpu()
+        dw.gated_delta_rule(q, k, v, a, b, **parts)[0].backward(d_out)
+        slots.cpu()
     else:
         getattr(dw, operation)(q, k, v, a, b, state, read_indices=slots, **parts).cpu()
     return time.perf_counter() - start

@@ -158,10 +158,10 @@ def _print(document: dict[str, Any], method: str, columns: Mapping[str, str]) ->
     results, threads = document["results"], f", {document['threads']} threads" if "threads" in document else ""
     print(f"{document['operation'].capitalize()} on {document['device']}{threads}, in microseconds: {method}.")
     print("Every arm was checked.\n")
-    rows = [_cells(result, columns) for result in results]
-    headers = [header for header in rows[0] if any(row[header] != "-" for row in rows)]
-    print_table(headers, ([row[header] for header in headers] for row in rows), left=2)
-    print()
+    _print_rows([_shape_cells(result) | _time_cells(result, columns) for result in results])
+    if any(result.get("peak_bytes") for result in results):
+        print("Peak memory beyond the inputs, in MiB, with the output and the gradients.\n")
+        _print_rows([_shape_cells(result) | _memory_cells(result) for result in results])
     for x in document["summary"]:
         serial, peer = x["speedup_without_dependent_launch"], x["peer"] or "the fastest peer"
         line = f"{x['case']}: {x['speedup']:.2f}x {peer} (geometric mean), at worst {x['worst_speedup']:.2f}x"
@@ -178,16 +178,32 @@ def _print(document: dict[str, Any], method: str, columns: Mapping[str, str]) ->
         print(line)
 
 
-def _cells(result: dict[str, Any], columns: Mapping[str, str]) -> dict[str, str]:
-    def time(us: float | None) -> str:
-        return "-" if us is None else f"{us:.2f}" if us < 1000 else f"{us:.0f}"
+def _print_rows(rows: Sequence[Mapping[str, str]]) -> None:
+    headers = [header for header in rows[0] if any(row[header] != "-" for row in rows)]
+    print_table(headers, ([row[header] for header in headers] for row in rows), left=2)
+    print()
 
+
+def _shape_cells(result: dict[str, Any]) -> dict[str, str]:
     return {
         "case": result["case"],
         "heads": heads_of(result["heads"], result["dims"]),
         **{name: str(result.get(name, "-")) for name in ("batch", "rows")},
         "tokens": tokens_of(result.get("shortest"), result["tokens"]) if "tokens" in result else "-",
         **{name: str(result.get(name, "-")) for name in ("decays", "accepted", "depth")},
+    }
+
+
+def _memory_cells(result: dict[str, Any]) -> dict[str, str]:
+    arms = {"deltawave": result} | result["peers"]
+    return {name: f"{x['peak_bytes'] / 2**20:.0f}" if x["peak_bytes"] else "-" for name, x in arms.items()}
+
+
+def _time_cells(result: dict[str, Any], columns: Mapping[str, str]) -> dict[str, str]:
+    def time(us: float | None) -> str:
+        return "-" if us is None else f"{us:.2f}" if us < 1000 else f"{us:.0f}"
+
+    return {
         "time": time(result["us"]),
         "GB/s": f"{result['gb_per_s']:.0f}" if "gb_per_s" in result else "-",
         **{heading: time(result[field]) for field, heading in columns.items()},

@@ -52,7 +52,7 @@ def measure(
     statuses = {name: _enter_peer(work, arms, name, make) for name, make in makers.items()}
     floor = work.floor()
     us = race(work, arms | ({"floor_us": floor} if floor else {}), rounds)
-    host = {name: host_time(work, arms[name]) for name in ("us", *makers) if name in arms and runtime.target.is_gpu}
+    costs = {name: _costs(work, arms.get(name)) for name in ("us", *makers)}
     fastest, request = min((us[name] for name in makers if name in us), default=None), shape.request
     return {
         **{"case": shape.case, "gate": request.kind, "heads": [request.key_heads, request.value_heads]},
@@ -60,9 +60,9 @@ def measure(
         **{"conv": request.conv, "norm": request.norm, "config": _chosen(work, config), "error": error},
         **work.facts(arms["us"], us["us"]),
         **{field: us.get(field) for field in ("us", *work.columns)},
-        "host_us": host.get("us"),
+        **costs["us"],
         "speedup": fastest and fastest / us["us"],
-        "peers": {name: {"us": us.get(name), "host_us": host.get(name), "status": x} for name, x in statuses.items()},
+        "peers": {name: {"us": us.get(name), **costs[name], "status": x} for name, x in statuses.items()},
     }
 
 
@@ -94,6 +94,12 @@ def _enter_peer(work: Workload, arms: dict[str, Arm], name: str, make: Callable[
         return f"failed: {type(failure).__name__}: {' '.join(str(failure).split())[:200]}"
     arms[name] = arm
     return "ok"
+
+
+def _costs(work: Workload, arm: Arm | None) -> dict[str, Any]:
+    """Of an eager call. A peer that was left out has the same fields."""
+    host = {"host_us": host_time(work, arm) if arm and work.runtime.target.is_gpu else None}
+    return host | ({"peak_bytes": arm and work.peak_bytes(arm)} if work.reports_memory else {})
 
 
 def _chosen(work: Workload, pin: str | None) -> str:

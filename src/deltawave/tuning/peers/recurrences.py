@@ -40,7 +40,7 @@ def fla(work: Prompts) -> Recurrence:
     require(request.key_dim <= 256)
     kernel, options = fla_kernel(work), _states(work) | {"state_v_first": True}
     if request.kind == "kda":
-        options["safe_gate"] = _is_bounded(work)
+        options["safe_gate"] = is_bounded(work)
     if _takes_raw(work):
         gate = work.parts["gate"]
         options |= {f"use_{part}_in_kernel": True for part in ("qk_l2norm", "gate", "beta_sigmoid")}
@@ -49,7 +49,7 @@ def fla(work: Prompts) -> Recurrence:
 
 
 def flashinfer(work: Prompts, split: str | bool = "auto") -> Recurrence:
-    require(work.request.kind == "gdn" and _has_usual_heads(work))
+    require(work.request.kind == "gdn" and has_usual_heads(work))
     kernel, options = load("flashinfer.gdn_prefill", "chunk_gated_delta_rule"), _states(work)
     options |= {"use_cp": split, "max_seqlen": work.shape.tokens}
     return Recurrence(lambda *inputs: kernel(*inputs, **options), takes_decay=True)
@@ -64,7 +64,7 @@ def flashinfer_unsplit(work: Prompts) -> Recurrence:
 
 def flash_qla(work: Prompts) -> Recurrence:
     """Its state is `[B, Hv, DK, DV]`."""
-    require(work.request.kind == "gdn" and _has_usual_heads(work))
+    require(work.request.kind == "gdn" and has_usual_heads(work))
     kernel = load("flash_qla", "chunk_gated_delta_rule")
     options = _states(work) | {"initial_state": work.initial.float().mT.contiguous()}
 
@@ -79,10 +79,10 @@ def cudnn(work: Prompts) -> Recurrence:
     """On Hopper its GDN needs a key head for each value head, and its kernels read only f32 gates."""
     request, options = work.request, _states(work)
     is_kda = request.kind == "kda"
-    require(_has_usual_heads(work) and work.shape.beta_scale == 1)
+    require(has_usual_heads(work) and work.shape.beta_scale == 1)
     kernel = load("cudnn.linear_attention", "kimi_delta_attention" if is_kda else "gated_delta_net")
     if _takes_raw(work):
-        gate = _bounded_gate(work)
+        gate = bounded_gate(work)
         options |= {f"use_{part}_in_kernel": True for part in ("qk_l2norm", "beta_sigmoid")} | {"safe_gate": True}
         options |= {"a_log": gate.A_log, "dt_bias": gate.dt_bias, "gate_lower_bound": gate.lower_bound}
 
@@ -97,13 +97,13 @@ def cudnn(work: Prompts) -> Recurrence:
 def flash_kda(work: Prompts) -> Recurrence:
     """vLLM's build. It always applies the bounded gate and the sigmoid, so ready g and beta become their logits."""
     request, first, out = work.request, work.initial.float(), torch.empty_like(work.out)[None]
-    require(request.kind == "kda" and request.group == 1 and _has_usual_heads(work) and work.shape.beta_scale == 1)
+    require(request.kind == "kda" and request.group == 1 and has_usual_heads(work) and work.shape.beta_scale == 1)
     load("vllm._flashkda_C", "__name__")
     operators, last, heads = torch.ops._flashkda_C, torch.empty_like(first), request.value_heads
     workspace = first.new_empty(operators.get_workspace_size(len(work.v), heads, len(first)), dtype=torch.uint8)
     weights = first.new_zeros(heads), first.new_zeros(heads, request.key_dim), FLOOR
     if _takes_raw(work):
-        gate = _bounded_gate(work)
+        gate = bounded_gate(work)
         weights = gate.A_log, gate.dt_bias, gate.lower_bound
 
     def convert(q: Tensor, k: Tensor, v: Tensor, a: Tensor, b: Tensor) -> Sequence[Tensor]:
@@ -126,7 +126,7 @@ def _as_one_row(*inputs: Tensor) -> Sequence[Tensor]:
     return [x[None] for x in inputs]
 
 
-def _has_usual_heads(work: Prompts) -> bool:
+def has_usual_heads(work: Prompts) -> bool:
     return work.request.key_dim == work.request.value_dim == 128
 
 
@@ -134,11 +134,11 @@ def _takes_raw(work: Prompts) -> bool:
     return work.request.fused and work.request.kind == "kda"
 
 
-def _is_bounded(work: Prompts) -> bool:
+def is_bounded(work: Prompts) -> bool:
     bound = work.shape.lower_bound
     return not work.request.fused or (bound is not None and bound >= FLOOR)
 
 
-def _bounded_gate(work: Prompts) -> Any:
-    require(_is_bounded(work), "it needs the bounded gate, which --preset ling-3.0-flash has")
+def bounded_gate(work: Prompts) -> Any:
+    require(is_bounded(work), "it needs the bounded gate, which --preset ling-3.0-flash has")
     return work.parts["gate"]

@@ -13,6 +13,10 @@ from deltawave.tuning.workloads.base import Arm
 
 Peers: TypeAlias = Mapping[str, Callable[[Any], Arm]]
 
+_FLA_TRAINING: dict[str, Callable[[Any], Arm]] = {
+    "FLA": training.fla,
+    "FLA no recompute": training.fla_without_recompute,
+}
 PEERS: dict[tuple[str, str], Peers] = {
     ("steps", "nvidia"): {"vLLM": gpu.vllm, "SGLang": gpu.sglang, "FlashInfer": gpu.flashinfer, "FLA": gpu.fla},
     ("steps", "amd"): {
@@ -32,8 +36,8 @@ PEERS: dict[tuple[str, str], Peers] = {
     },
     ("prompts", "amd"): {"FLA": chain(recurrences.fla)},
     ("prompts", "cpu"): {"llama.cpp": prompts.llama_cpp, "transformers": prompts.transformers},
-    ("training", "nvidia"): {"FLA": training.fla},
-    ("training", "amd"): {"FLA": training.fla},
+    ("training", "nvidia"): _FLA_TRAINING | {"FlashQLA": training.flash_qla, "cuDNN": training.cudnn},
+    ("training", "amd"): _FLA_TRAINING,
     ("training", "cpu"): {"transformers": training.transformers},
 }
 

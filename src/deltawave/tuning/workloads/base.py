@@ -55,6 +55,8 @@ class Workload(ABC):
     """If so, a time has to be of all `count` calls."""
     summarises_each_peer: ClassVar[bool] = False
     """If not, the summary is only over each shape's fastest."""
+    reports_memory: ClassVar[bool] = False
+    """If so, the report has each arm's peak on a GPU."""
     count: int
     """Its different calls."""
 
@@ -109,6 +111,15 @@ class Workload(ABC):
     def floor(self) -> Arm | None:
         """What only moves the bytes, and is not checked."""
         return None
+
+    def peak_bytes(self, arm: Arm) -> int | None:
+        """The most that a call holds beyond its inputs, as PyTorch's allocator for the GPU counts it."""
+        if self.device == "cpu":
+            return None
+        torch.cuda.reset_peak_memory_stats(self.device)
+        held = torch.cuda.memory_allocated(self.device)
+        arm.call(0)
+        return torch.cuda.max_memory_allocated(self.device) - held
 
     @property
     def signature(self) -> LayerSignature:

@@ -97,13 +97,7 @@ class Prompts(Workload):
         )
 
     def facts(self, arm: Arm, us: float) -> dict[str, Any]:
-        """The workspace is the most that a call holds, as PyTorch's allocator for the GPU counts it."""
-        workspace = None
-        if self.device != "cpu":
-            torch.cuda.reset_peak_memory_stats(self.device)
-            arm.call(0)
-            workspace = torch.cuda.max_memory_allocated(self.device) - torch.cuda.memory_allocated(self.device)
-        shape = self.shape
+        shape, workspace = self.shape, self.peak_bytes(arm)
         sizes = {"rows": shape.batch, "tokens": shape.tokens, "shortest": shape.shortest, "total_tokens": len(self.v)}
         return sizes | {"decays": shape.decays, "lower_bound": shape.lower_bound, "workspace_bytes": workspace}
 

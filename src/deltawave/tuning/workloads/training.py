@@ -6,7 +6,7 @@ import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -18,6 +18,9 @@ from deltawave.tuning.shapes import Shape
 from deltawave.tuning.workloads.base import Arm, WrongResult
 from deltawave.tuning.workloads.prompts import Prompts
 
+Leaves: TypeAlias = Mapping[str, Tensor]
+Forward: TypeAlias = Callable[[Leaves], Tensor]
+
 _ANCHOR_TOKENS = 20  # The reference keeps several states in float64 for each.
 _WEIGHTS = {"gate": ("A_log", "dt_bias"), "conv": ("weight",), "norm": ("weight",)}
 
@@ -25,11 +28,11 @@ _WEIGHTS = {"gate": ("A_log", "dt_bias"), "conv": ("weight",), "norm": ("weight"
 class Training(Prompts):
     """Rows start from zero, and only the output has a gradient. Each arm gives it, and the gradients, by name."""
 
-    count, method = 1, "bf16 inputs; forward and backward"
+    count, method, reports_memory = 1, "bf16 inputs; forward and backward", True
 
     @staticmethod
     def needed_bytes(shape: Shape) -> int:
-        return 3 * Prompts.needed_bytes(shape)
+        return 3 * Prompts.needed_bytes(shape) // 2
 
     @classmethod
     def label(cls, shape: Shape) -> str:
@@ -50,14 +53,20 @@ class Training(Prompts):
         )
 
     @torch.enable_grad()
-    def step(self, forward: Callable[[Mapping[str, Tensor]], Tensor], given: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def step(self, forward: Forward, given: Leaves) -> dict[str, Tensor]:
         leaves = {name: x.detach().requires_grad_() for name, x in given.items()}
         out = forward(leaves).reshape(given["v"].shape)
         gradients = torch.autograd.grad(out, list(leaves.values()), self._d_out[: len(out)].to(out.dtype))
         return {"output": out.detach()} | {f"gradient of {name}": x for name, x in zip(leaves, gradients, strict=True)}
 
     def check(self, arm: Arm) -> float:
-        return _worst(arm.call(0), self._expected, arm.tolerance or prefill_limit(self.v.dtype))
+        got, expected = arm.call(0), self._expected
+        if arm.tolerance is None:
+            return _worst(got, expected, prefill_limit(self.v.dtype))
+        # The peers' gradients of g cancel in 16 bits, and those of the gate's weights sum that error over all tokens.
+        sums = {name: x for name, x in expected.items() if "gate." in name}
+        others = {name: x for name, x in expected.items() if name not in sums}
+        return max(_worst(got, others, arm.tolerance), _worst(got, sums, 10 * arm.tolerance))
 
     @functools.cached_property
     def _d_out(self) -> Tensor:
@@ -76,7 +85,7 @@ class Training(Prompts):
         _worst(run(gated_delta_rule, start, torch.float32), anchor, prefill_limit(torch.float32))
         return run(gated_delta_rule, self.edges, torch.float32)
 
-    def _forward(self, function: Callable[..., Sequence[Tensor]], edges: Tensor, x: Mapping[str, Tensor]) -> Tensor:
+    def _forward(self, function: Callable[..., Sequence[Tensor]], edges: Tensor, x: Leaves) -> Tensor:
         parts = dict(self.parts)
         others: dict[str, dict[str, Any]] = {"conv": {"state": None}, "norm": {"z": x.get("z")}}
         for part in _WEIGHTS.keys() & parts.keys():
@@ -87,7 +96,10 @@ class Training(Prompts):
 def _worst(results: Mapping[str, Tensor], expected: Mapping[str, Tensor], most: float) -> float:
     worst = 0.0
     for name, want in expected.items():
-        difference = (results[name].to(want.dtype) - want).norm().item()
+        got = results[name].to(want.dtype)
+        if got.dim() > want.dim():  # A key head was repeated for each of its value heads.
+            got = got.sum(2)
+        difference = (got - want).norm().item()
         error = difference and difference / (want.norm().item() or math.nan)
         if not error <= most:
             raise WrongResult(f"the {name} differs from the reference by {error:.1e}")
