@@ -101,7 +101,9 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--size", choices=SIZES, help="by default, the device's")
     parser.add_argument("--steps", type=int, help="by default, the size's")
-    parser.add_argument("--unpatched", action="store_true", help="train on transformers' own code, or FLA's, to compare")
+    parser.add_argument(
+        "--unpatched", action="store_true", help="train on transformers' own code, or FLA's, to compare"
+    )
     options = parser.parse_args(arguments)
     if options.folder.exists() and (options.folder.is_file() or any(options.folder.iterdir())):
         parser.error(f"{options.folder} is in use; it needs to be a new folder, or an empty one")

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import deltawave as dw
 
-from support.layers import all_same_bits, make_call, padded, same_bits
+from support.layers import BF16, all_same_bits, make_call, padded, same_bits
 from support.training import gradients, leaves, make_training
 
 
@@ -20,8 +20,14 @@ def layer(backend, edges=(0, 9, 30), **options):
     return make_training(backend, edges[-1], edges=list(edges), conv=4, norm="silu", **options)
 
 
-def test_it_is_prefill_and_changes_no_input(hardware):
-    call, inputs = leaves(layer(hardware))
+@pytest.fixture(params=["small", pytest.param("real", marks=pytest.mark.slow)])
+def sizes(request):
+    """A GPU has other kernels for a real model's layer."""
+    return {"inputs": BF16, "dims": (128, 128)} if request.param == "real" else {}
+
+
+def test_it_is_prefill_and_changes_no_input(hardware, sizes):
+    call, inputs = leaves(layer(hardware, **sizes))
     before = copy.deepcopy(inputs)
     out, state = dw.gated_delta_rule(**call)
     (out.sum() + state.sum()).backward()
@@ -50,16 +56,24 @@ WAYS = {
 
 
 @pytest.mark.parametrize("way", [pytest.param(x, marks=[pytest.mark.slow] * (x == "inductor")) for x in WAYS])
-def test_the_same_bits_in_every_way(hardware, way):
+def test_the_same_bits_in_every_way(hardware, sizes, way):
     function = WAYS[way]()
     for stance, edges in (("default", (0, 9, 11, 30, 33, 35)), ("fail_on_recompile", (0, 1, 2, 3, 3, 9, 50))):
         with torch.compiler.set_stance(stance):
-            got = gradients(call := layer(hardware, edges), function)
+            got = gradients(call := layer(hardware, edges, **sizes), function)
         assert all_same_bits(got.values(), gradients(call).values())
 
 
+@pytest.mark.parametrize("kind", ["gdn", "kda"])
+def test_the_same_bits_from_run_to_run_on_a_full_gpu(cuda, kind):
+    """A race shows only where workgroups compete."""
+    call = layer(cuda, (0, 2500, 2500, 2563, 4096), kind=kind, inputs=BF16, heads=(16, 32), dims=(128, 128))
+    first = gradients(call)
+    assert all(all_same_bits(gradients(call).values(), first.values()) for _ in range(4))
+
+
 @pytest.mark.slow
-def test_opcheck(hardware):
+def test_opcheck(hardware, sizes):
     class Recorder(TorchDispatchMode):
         def __torch_dispatch__(self, function, types, args=(), kwargs=None):
             calls[function] = args
@@ -67,7 +81,7 @@ def test_opcheck(hardware):
 
     calls, operator = {}, torch.ops.deltawave.gated_delta_rule.default
     with Recorder():
-        dw.gated_delta_rule(**leaves(layer(hardware))[0])
+        dw.gated_delta_rule(**leaves(layer(hardware, **sizes))[0])
     assert set(torch.library.opcheck(operator, calls[operator]).values()) == {"SUCCESS"}
 
 

@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import deltawave as dw
 
-from support.models import FAMILIES, VERSION, close, prompts, small_model, transformers
+from support.models import FAMILIES, VERSION, close, linear_layers, prompts, small_model, transformers
 from support.paths import ROOT
 
 pytestmark = pytest.mark.filterwarnings("error:deltawave leaves")
@@ -26,12 +26,12 @@ def _exact_convs(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
 
 
-def close_gradients(ours, theirs):
+def close_gradients(ours, theirs, tolerance=1e-3):
     for (name, mine), other in zip(ours.named_parameters(), theirs.parameters(), strict=True):
         if other.grad is None:  # As an indexer's, which only chooses tokens.
             assert mine.grad is None
         elif not name.endswith("mlp.gate.weight"):  # With one expert to a token, it is only rounding.
-            close(mine.grad, other.grad, 1e-3)
+            close(mine.grad, other.grad, tolerance)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -102,6 +102,22 @@ def test_autocast(hardware):
             loss = model(**prompts(hardware.device)).logits.float().square().mean()
         loss.backward()
     close(*(torch.cat([x.grad.flatten() for x in model.parameters()]) for model in models), 0.2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "sizes"),
+    [("qwen3_5", ("linear_key_head_dim", "linear_value_head_dim")), ("kimi_linear", ("linear_head_dim",))],
+    ids=["gdn", "kda"],
+)
+def test_a_real_head_size_in_bf16_with_packed_rows(hardware, family, sizes):
+    """The original runs each sequence apart, with the same weights in f32."""
+    models = [small_model(family, hardware.device, dtype=torch.bfloat16, **dict.fromkeys(sizes, 128)) for _ in range(2)]
+    ours, theirs = linear_layers(dw.patch(models[0]))[0], linear_layers(models[1].float())[0]
+    x, d_out = torch.randn(2, 1, 300, 32).to(hardware.device, torch.bfloat16)
+    ours(x, cu_seq_lens_q=torch.tensor([0, 130, 132, 300], device=x.device)).backward(d_out)
+    torch.cat([theirs(piece) for piece in x.float().split([130, 2, 168], 1)], 1).backward(d_out.float())
+    close_gradients(ours, theirs, 5e-2)
 
 
 def loss_of(model, ids):
