@@ -13,7 +13,7 @@ from deltawave.integrations.transformers import cache, journalled
 from deltawave.runtime.devices import running_on
 
 from support.backends import fresh
-from support.models import VERSION, close, prompts, small_model, transformers
+from support.models import VERSION, close, prompts, small_model, takes_tokens_back, transformers
 
 pytestmark = pytest.mark.filterwarnings("error:deltawave leaves")
 CACHE = "past_key_values" if VERSION < (5, 24) else "cache"
@@ -75,16 +75,14 @@ def test_a_gpu_takes_it_from_a_size_on(simulator, monkeypatch, spare):
     assert calls == (0 if spare else 2)
 
 
-def test_a_cpu_never_takes_it(cpu, monkeypatch):
+def test_a_cpu_takes_none_without_drafts(cpu, monkeypatch):
     monkeypatch.setattr(journalled, "LEAST_BYTES", 0)
     assert generated(pair()[0], max_new_tokens=2)[1] == 0
 
 
-def test_beams_drafts_and_the_callers_own_cache_go_without(cpu, anywhere):
+def test_beams_and_the_callers_own_cache_go_without(cpu, anywhere):
     ours, theirs = pair()
     ways = [dict, lambda: {"num_beams": 3}, lambda: {CACHE: transformers.DynamicCache(config=ours.config)}]
-    if VERSION >= (5, 25):
-        ways.append(lambda: prompts(rows=1) | {"assistant_model": pair()[0]})
     for way in ways:
         (got, calls), (want, _) = (generated(model, max_new_tokens=6, **way()) for model in (ours, theirs))
         same(got, want)
@@ -119,6 +117,79 @@ def test_a_hook_finds_the_cache_up_to_date(cpu, anywhere, meddle):
     assert calls == (6 if meddle == "unpatch" else 8)
     if theirs is not None:
         (close if torch.is_tensor(theirs) else same_entry)(ours, theirs)
+
+
+def drafted_by(model, drafts=4):
+    """Options for an assistant that is right about half the time."""
+    assistant = copy.deepcopy(model)
+    noise = torch.randn(assistant.lm_head.weight.shape, generator=torch.Generator().manual_seed(2))
+    assistant.lm_head.weight += 0.05 * noise.to(model.device)
+    assistant.generation_config.update(num_assistant_tokens=drafts, assistant_confidence_threshold=0.0)
+    return prompts(model.device, rows=1) | {"assistant_model": assistant}
+
+
+def passes_of(model):
+    """A list that gets the number of tokens in each of its passes."""
+    passes = []
+    model.register_forward_pre_hook(lambda _, args, given: passes.append(given["input_ids"].shape[1]), with_kwargs=True)
+    return passes
+
+
+@takes_tokens_back
+@pytest.mark.parametrize("family", ["qwen3_next", "kimi_linear"])
+@pytest.mark.parametrize("way", ["assistant", "lookup"])
+def test_on_a_cpu_every_pass_of_drafts_takes_the_journal(cpu, family, way):
+    ours, theirs = pair(family)
+    lookup = prompts(rows=1) | {"prompt_lookup_num_tokens": 5}
+    options = (drafted_by(theirs) if way == "assistant" else lookup) | {"max_new_tokens": 40}
+    passes = passes_of(ours)
+    got, calls = generated(ours, **options)
+    same(got, generated(theirs, **options)[0])
+    assert calls == 2 * len(passes[1:])
+    assert sum(passes[1:]) > 40  # Some were taken back.
+
+
+@takes_tokens_back
+def test_on_a_gpu_drafts_go_without(simulator):
+    ours, theirs = pair()
+    options = drafted_by(theirs, drafts=1) | prompts(rows=1, tokens=4) | {"max_new_tokens": 3}
+    passes = passes_of(ours)
+    got, calls = generated(ours, **options)
+    same(got, generated(theirs, **options)[0])
+    assert (len(passes) > 1, calls) == (True, 0)
+
+
+@takes_tokens_back
+@pytest.mark.parametrize(("tokens", "drafts"), [(1, 4), (20, 4), (20, journalled.DRAFT_DEPTH)])
+def test_a_patched_assistant_a_short_prompt_and_long_drafts(cpu, tokens, drafts):
+    """An assistant's `crop` takes back several passes, which no journal can."""
+    ours, theirs = pair()
+    options = prompts(rows=1, tokens=tokens) | {"max_new_tokens": 40}
+    assisted = [drafted_by(model, drafts) | options for model in (ours, theirs)]
+    passes = [passes_of(model) for model in (ours, theirs)]
+    same(generated(ours, **assisted[0])[0], generated(theirs, **assisted[1])[0])
+    assert passes[0] == passes[1]
+
+
+@takes_tokens_back
+@pytest.mark.parametrize("name", ["recurrent_states", "conv_states", "recurrent_states_history"])
+def test_a_hook_that_reads_before_drafts_are_taken_back_finds_them_all(cpu, name):
+    def run(model):
+        def hook(_, args, out):
+            if len(passes) == 3:
+                found = getattr(out[CACHE].layers[0], name)[0]
+                seen.append(torch.stack(list(found))[..., 1:].clone())
+
+        passes, seen = passes_of(model), []
+        model.register_forward_hook(hook)
+        return *generated(model, **options), *seen
+
+    models = pair()
+    options = drafted_by(models[1])
+    (got, calls, ours), (want, _, theirs) = map(run, models)
+    same(got, want)
+    assert calls > 4
+    close(ours, theirs)
 
 
 def test_an_interrupted_call_leaves_its_cache_whole(cpu, anywhere):
@@ -190,9 +261,11 @@ def test_a_cache_that_a_logits_processor_continues_goes_without(cpu, anywhere):
 def test_after_a_warm_up_no_journal_kernel_is_compiled(hardware, anywhere, monkeypatch):
     runtime, model = fresh(hardware), pair(device=hardware.device)[0]
     with running_on(runtime):
-        dw.warm_up(model)
+        dw.warm_up(model, assisted=VERSION >= (5, 26))
         monkeypatch.setattr(runtime, "_load", lambda kernel: pytest.fail(f"{kernel.name} was compiled"))
         assert generated(model, max_new_tokens=2)[1] == 2
+        if VERSION >= (5, 26):
+            assert bool(generated(model, **drafted_by(model))[1]) == (model.device.type == "cpu")
 
 
 def test_a_step_is_one_graph_and_all_that_it_writes_can_be_in_a_cuda_graph(cpu, anywhere):

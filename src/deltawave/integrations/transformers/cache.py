@@ -5,6 +5,7 @@ Its state is `[B, Hv, DK, DV]`. Its conv state, `[B, C, W]`, starts with a colum
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import replace
 from typing import Any
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor
 
 from deltawave.integrations.transformers.families import Projected
-from deltawave.integrations.transformers.journalled import borrow, loan_of
+from deltawave.integrations.transformers.journalled import Loan, borrow, count, expect_drafts, loan_for_drafts, loan_of
 from deltawave.ops.decode import decode, run_decode
 from deltawave.ops.operation import Arguments
 from deltawave.ops.parts import Conv, Norm, Snapshots
@@ -26,11 +27,15 @@ def advance(inputs: Projected, weight: Tensor, bias: Tensor | None, norm: Norm |
     """`entry` is the layer's part of the cache, or None."""
     q, k, v, a, b, _, gate = inputs
     (rows, tokens), width = q.shape[:2], weight.shape[1]
-    if (loan := loan_of(entry)) and tokens == 1 and len(loan.recurrent_states[0]) == rows and not entry.record_past:
-        _count(entry, tokens)
-        # Not the journal's own views: as a CUDA graph's input, its conv state would be misaligned, and so not static.
-        conv, state = Conv(loan.conv_states[0][..., 1 - width :], weight, bias), loan.recurrent_states[0]
-        return decode(q, k, v, a, b, state.mT, gate=gate, conv=conv, norm=norm, journal=loan.journal)
+    is_eager = not torch.compiler.is_compiling()
+    if entry is not None and entry.record_past:
+        if is_eager and (loan := loan_for_drafts(entry, inputs, width)) and loan.drafts:
+            out = _advance_journalled(inputs, weight, bias, norm, entry, loan)
+            loan.drafts.tokens = tokens
+            loan.drafts.redo = functools.partial(_advance_recording, inputs, weight, bias, norm)
+            return out
+    elif (loan := loan_of(entry)) and not loan.drafts and tokens == 1 and len(loan.recurrent_states[0]) == rows:
+        return _advance_journalled(inputs, weight, bias, norm, entry, loan)
     is_new = not is_started(entry)
     is_first = is_new or not entry.has_previous_state[0]
     if is_new:
@@ -41,14 +46,16 @@ def advance(inputs: Projected, weight: Tensor, bias: Tensor | None, norm: Norm |
         check_rows(entry, rows)
         drop_graph(entry)
         if entry.record_past:
+            if is_first and is_eager:
+                expect_drafts(entry)
             return _advance_recording(inputs, weight, bias, norm, entry)
         conv_state, state = entry.conv_states[0], entry.recurrent_states[0]
         if is_first:  # A compiled step would replay the write, in Python, after each launch.
             entry.has_previous_state[0] = True
-        _count(entry, tokens)
+        count(entry, tokens)
     conv = Conv(conv_state[..., 1 - width :], weight, bias)
     out = (decode if tokens == 1 else prefill)(q, k, v, a, b, state.mT, gate=gate, conv=conv, norm=norm)
-    if entry is not None and (is_new or tokens > 1) and not torch.compiler.is_compiling():
+    if entry is not None and (is_new or tokens > 1) and is_eager:
         borrow(entry, inputs, width, is_first)
     return out
 
@@ -80,7 +87,7 @@ def drop_graph(entry: Any) -> None:
 
 def is_stock_cache(cache: Any, index: int) -> bool:
     """Only then is it known what updating it means. To ask `type` would cost a compiled step a guard in Python."""
-    return cache.__module__ == _HOME and cache.layers[index].__module__ == _HOME  # type: ignore[no-any-return]
+    return cache.__module__ == _HOME and cache.layers[index].__module__ == _HOME
 
 
 def cached_tensors(entry: Any) -> tuple[Tensor | None, ...]:
@@ -89,15 +96,21 @@ def cached_tensors(entry: Any) -> tuple[Tensor | None, ...]:
     return () if holder is None else (holder.conv_states[0], holder.recurrent_states[0])
 
 
-def _count(entry: Any, tokens: int) -> None:
-    if hasattr(entry, "cumulative_length_linear"):
-        entry.cumulative_length_linear.add_(tokens)
-
-
 def _zeros(inputs: Projected, weight: Tensor, rows: int) -> tuple[Tensor, Tensor]:
     q, v = inputs.q, inputs.v
     state = q.new_zeros(rows, math.prod(v.shape[2:-1]), q.shape[-1], v.shape[-1], dtype=torch.float32)
     return q.new_zeros(rows, *weight.shape), state
+
+
+def _advance_journalled(
+    inputs: Projected, weight: Tensor, bias: Tensor | None, norm: Norm | None, entry: Any, loan: Loan
+) -> Tensor:
+    q, k, v, a, b, _, gate = inputs
+    # Not the journal's own views: as a CUDA graph's input, its conv state would be misaligned, and so not static.
+    conv, state = Conv(loan.conv_states[0][..., 1 - weight.shape[1] :], weight, bias), loan.recurrent_states[0]
+    out = decode(q, k, v, a, b, state.mT, gate=gate, conv=conv, norm=norm, journal=loan.journal)
+    count(entry, q.shape[1])
+    return out
 
 
 def _advance_recording(inputs: Projected, weight: Tensor, bias: Tensor | None, norm: Norm | None, entry: Any) -> Tensor:

@@ -24,7 +24,19 @@ from deltawave.runtime.devices import runtime_for
 
 LEAST_BYTES = 32 << 20
 """Of one layer's states: the least at which a journal has been measured to pay."""
+DRAFT_DEPTH = 32
+"""The most tokens of a pass that checks drafts. An assistant model drafts up to 20 by default."""
 _LOAN = "_deltawave_loan"
+
+
+@dataclass
+class Drafts:
+    """What a journal needs to stand in for the states that a cache keeps after each draft."""
+
+    tokens: int = 0
+    """Of the pass since the last `crop`."""
+    redo: Callable[[Any], object] | None = None
+    """Runs that pass again on the cache's own tensors, which then have its history."""
 
 
 @dataclass(frozen=True)
@@ -34,12 +46,15 @@ class Loan:
     journal: Journal
     conv_states: dict[int, Tensor]
     recurrent_states: dict[int, Tensor]
+    drafts: Drafts | None
 
 
 class _Span(NamedTuple):
     least_bytes: int
     entries: WeakSet[Any]
     """Weak, since a cache that `generate` drops needs no flush."""
+    recording: WeakSet[Any]
+    """Those that began in this call and record the past, until they have been offered a journal."""
 
 
 _span: ContextVar[_Span | None] = ContextVar("span", default=None)
@@ -72,7 +87,7 @@ def is_wrapped(model: nn.Module) -> bool:
 
 @contextlib.contextmanager
 def journalling(least_bytes: int) -> Iterator[None]:
-    token = _span.set(span := _Span(least_bytes, WeakSet()))
+    token = _span.set(span := _Span(least_bytes, WeakSet(), WeakSet()))
     try:
         yield
     finally:
@@ -91,19 +106,54 @@ def borrow(entry: Any, inputs: Projected, width: int, is_first: bool) -> None:
         return
     if not is_first and entry not in span.entries:  # A cache from before this call, which a hook is continuing.
         return
+    if _pays(entry.recurrent_states[0], span.least_bytes) and (loan := _lend(span, entry, inputs, width, None)):
+        for records in loan.journal._records.tensors.values():
+            torch._dynamo.mark_static_address(records)  # Or a step that writes them would get no CUDA graph.
+
+
+def expect_drafts(entry: Any) -> None:
+    """At the prompt of a cache that records the past. On a GPU the host bounds its passes, journal or not."""
+    if (span := _span.get()) is None or _is_on_gpu(entry.recurrent_states[0]):
+        return
+    is_known = type(entry).__name__ == "LinearAttentionLayer"  # One with attention in it has more to crop.
+    if is_known and hasattr(entry, "recurrent_states_history") and entry.number_of_states == 1:
+        span.recording.add(entry)
+
+
+def loan_for_drafts(entry: Any, inputs: Projected, width: int) -> Loan | None:
+    """A journal takes back only its last call's tokens, so it serves only a pass that follows a `crop`."""
+    rows, tokens = inputs.q.shape[:2]
+    if tokens > DRAFT_DEPTH:
+        return None
+    if loan := loan_of(entry):
+        return loan if loan.drafts and not loan.drafts.tokens and len(loan.recurrent_states[0]) == rows else None
+    if (span := _span.get()) is None or entry not in span.recording or entry.recurrent_states_history[0]:
+        return None
+    if not entry.has_previous_state[0] or entry.conv_states[0].shape[::2] != (rows, width):
+        return None
+    span.recording.remove(entry)
+    for tensors in (entry.conv_states, entry.recurrent_states):  # They are views, of all that was recorded.
+        tensors[0] = tensors[0].clone(memory_format=torch.contiguous_format)
+    return _lend(span, entry, inputs, width, Drafts())
+
+
+def count(entry: Any, tokens: int) -> None:
+    if hasattr(entry, "cumulative_length_linear"):
+        entry.cumulative_length_linear.add_(tokens)
+
+
+def _lend(span: _Span, entry: Any, inputs: Projected, width: int, drafts: Drafts | None) -> Loan | None:
     conv_state, state = entry.conv_states[0][..., 1 - width :], entry.recurrent_states[0].mT
-    if not _pays(state, span.least_bytes):
-        return
-    kind = "kda" if inputs.a.dim() == inputs.v.dim() else "gdn"
+    kind, depth = "kda" if inputs.a.dim() == inputs.v.dim() else "gdn", DRAFT_DEPTH if drafts else 16
     try:
-        journal = Journal(state, key_heads=inputs.q.shape[2], kind=kind, conv_state=conv_state)
+        journal = Journal(state, key_heads=inputs.q.shape[2], kind=kind, conv_state=conv_state, depth=depth)
     except ValueError:  # The heads' records do not fit in shared memory.
-        return
-    for records in journal._records.tensors.values():
-        torch._dynamo.mark_static_address(records)  # Or a step that writes them would get no CUDA graph.
-    vars(entry)[_LOAN] = Loan(journal, vars(entry).pop("conv_states"), vars(entry).pop("recurrent_states"))
+        return None
+    members = vars(entry)
+    members[_LOAN] = loan = Loan(journal, members.pop("conv_states"), members.pop("recurrent_states"), drafts)
     entry.__class__ = _lending(entry.__class__)
     span.entries.add(entry)
+    return loan
 
 
 def _generate(inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -114,17 +164,42 @@ def _generate(inner: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _pays(state: Tensor, least_bytes: int) -> bool:
-    return state.nbytes >= least_bytes and runtime_for(state.device).target.is_gpu
+    return state.nbytes >= least_bytes and _is_on_gpu(state)
+
+
+def _is_on_gpu(state: Tensor) -> bool:
+    return runtime_for(state.device).target.is_gpu
 
 
 @torch.compiler.disable
 def _give_back(entry: Any) -> Any:
     if (loan := loan_of(entry)) is not None:
+        redo = loan.drafts and loan.drafts.redo
+        if loan.drafts:
+            _take_back(entry, loan, loan.drafts, loan.drafts.tokens)
         loan.journal.flush()
         entry.__class__ = type(entry).__base__
         entry.conv_states, entry.recurrent_states = loan.conv_states, loan.recurrent_states
         delattr(entry, _LOAN)
+        if redo:
+            redo(entry)
     return entry
+
+
+def _take_back(entry: Any, loan: Loan, drafts: Drafts, tokens: int) -> None:
+    if tokens:
+        slots = torch.arange(len(state := loan.recurrent_states[0]), device=state.device)
+        loan.journal.rollback(slots, torch.full_like(slots, tokens))
+        count(entry, -tokens)
+    drafts.tokens, drafts.redo = 0, None
+
+
+def _crop(entry: Any, tokens_to_remove: int) -> None:
+    loan, tokens = loan_of(entry), -int(tokens_to_remove)
+    if loan and loan.drafts and entry.record_past and 0 <= tokens <= loan.drafts.tokens:
+        _take_back(entry, loan, loan.drafts, tokens)
+    else:
+        _give_back(entry).crop(tokens_to_remove)
 
 
 @functools.cache
@@ -137,5 +212,6 @@ def _lending(kind: type) -> type:
     def reduce(entry: Any, protocol: int) -> Any:
         return _give_back(entry).__reduce_ex__(protocol)
 
-    members = {name: lent(name) for name in ("conv_states", "recurrent_states")}
-    return type(kind.__name__, (kind,), {"__module__": kind.__module__, "__reduce_ex__": reduce, **members})
+    members = {name: lent(name) for name in ("conv_states", "recurrent_states", "recurrent_states_history")}
+    methods = {"__reduce_ex__": reduce, "crop": _crop}
+    return type(kind.__name__, (kind,), {"__module__": kind.__module__, **methods, **members})

@@ -40,7 +40,8 @@ def patch(model: _Model, *, journal: bool = False) -> _Model:
     float64, runs on transformers' own code, with one warning. So does a layer that a newer transformers has changed.
     `patch_status` says which, and why.
 
-    With `journal`, `model.generate` spares a GPU most writes of a large batch's states. That takes more memory.
+    With `journal`, `model.generate` spares a GPU most writes of a large batch's states, which takes more memory. On a
+    CPU, it spares assisted generation a state for each draft.
 
     Example:
         >>> model = dw.patch(transformers.AutoModelForCausalLM.from_pretrained("Qwen/Qwen3.5-4B"))  # doctest: +SKIP
@@ -121,11 +122,13 @@ def warm_up(model: nn.Module, *, assisted: bool = False) -> None:
             entry.recurrent_states_to_keep = kept
             for x in passes:
                 layer(x, cache)
-        if has_journal and not recording:
+        if has_journal:
             entry.reset()  # A journal starts only with a sequence.
             with journalled.journalling(least_bytes=0):
-                for x in passes:
+                for x in (passes[0].repeat(1, 4, 1), *passes[not recording :]):  # A prompt, any drafts and a token.
                     layer(x, cache)
+                    if recording and hasattr(entry, "recurrent_states_history"):
+                        entry.crop(-1)
 
 
 def check_model(model: object) -> None:
