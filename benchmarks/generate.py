@@ -1,6 +1,7 @@
 """Time `generate` with the static cache, torch.compile and CUDA graphs, patched and not. It prints JSON lines.
 
 The weights are random, in bf16. The rate is that of the steps, host included; `start_s` is what comes before them.
+Every other run of steps is `unguarded`: under `torch.compiler.set_stance(skip_guard_eval_unsafe=True)`.
 All jobs compile at once, each in a process of its own, and then take turns. Together they need about 60 GB of a GPU.
 
 `original` has FLA's recurrent kernel as a custom operator, so that its step is one graph too; `stock` has FLA as it
@@ -19,7 +20,6 @@ import json
 import multiprocessing
 import os
 import re
-import statistics
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -29,19 +29,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 import transformers
+from shapes import QWEN3_5
 from torch import Tensor
 
 import deltawave as dw
 
-SIZES = "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads"
-SIZES += "linear_num_key_heads", "linear_num_value_heads", "vocab_size"
-SHAPES = {
-    "0.8B": (1024, 3584, 24, 8, 2, 16, 16, 248320),
-    "4B": (2560, 9216, 32, 16, 4, 16, 32, 248320),
-    "tiny": (64, 64, 4, 2, 1, 1, 2, 256),
-}
-PROMPT, SKIPPED, STEPS, FEW_STEPS, ROUNDS = 16, 4, 96, 32, 3
+PROMPT, SKIPPED, RUN, RUNS, FEW_STEPS, ROUNDS = 16, 4, 16, 6, 32, 3
 """The skipped steps are those in which a new cache's CUDA graph is recorded."""
+SETTLING = 2
+"""The steps of a run that go untimed, since the host may be ahead of the GPU."""
 OURS = re.compile(r"(gdn|kda)_(decode|journal)")
 
 
@@ -52,9 +48,7 @@ class Job(NamedTuple):
 
 
 def build(job: Job, device: str) -> Any:
-    config = transformers.Qwen3_5TextConfig(
-        **dict(zip(SIZES, SHAPES[job.shape], strict=True)), tie_word_embeddings=True
-    )
+    config = transformers.Qwen3_5TextConfig(**QWEN3_5[job.shape], tie_word_embeddings=True)
     torch.manual_seed(0)
     with torch.device(device):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
@@ -97,19 +91,26 @@ def stages(job: Job, device: str) -> Iterator[dict[str, Any]]:
         ids = text[:, :PROMPT]
         model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=tokens, do_sample=False, **options)
 
-    def around(steps: int, start: Callable[[], object], stop: Callable[[], object]) -> None:
+    def switch_profile(ids: Tensor, scores: Tensor) -> Tensor:
+        if action := {SKIPPED: profile.start, SKIPPED + FEW_STEPS: profile.stop}.get(ids.shape[1] - PROMPT):
+            scores[0, 0].item()
+            action()
+        return scores
+
+    def times() -> list[float]:
+        """The time until the first step, and then a step's mean in each run."""
+
         def processor(ids: Tensor, scores: Tensor) -> Tensor:
-            if action := {SKIPPED: start, SKIPPED + steps: stop}.get(ids.shape[1] - PROMPT):
-                scores[0, 0].item()
-                action()
+            if (step := ids.shape[1] - PROMPT - SKIPPED) >= 0:
+                marks.append(time.perf_counter())
+                if step % RUN == 0:
+                    torch.compiler.set_stance(skip_guard_eval_unsafe=step // RUN % 2 == 1)
             return scores
 
-        generate(SKIPPED + steps + 1, processor)
-
-    def times() -> tuple[float, float]:
-        marks = [time.perf_counter()]
-        around(STEPS, *[lambda: marks.append(time.perf_counter())] * 2)
-        return marks[1] - marks[0], (marks[2] - marks[1]) / STEPS
+        began, marks = time.perf_counter(), []
+        generate(SKIPPED + RUNS * RUN + 1, processor)
+        runs = itertools.pairwise(range(0, len(marks), RUN))
+        return [marks[0] - began, *((marks[end] - marks[start + SETTLING]) / (RUN - SETTLING) for start, end in runs)]
 
     def follow_text(ids: Tensor, scores: Tensor) -> Tensor:
         """Greedy tokens would part in bf16, so every arm is given the same."""
@@ -121,13 +122,16 @@ def stages(job: Job, device: str) -> Iterator[dict[str, Any]]:
     generate(FEW_STEPS, follow_text)
     yield {"ready_s": time.perf_counter() - began, **compilations(), "logits": torch.stack(logits).cpu().numpy()}
 
-    starts, steps = zip(*(times() for _ in range(ROUNDS)), strict=True)
-    rate = {"tokens_per_s": job.batch / statistics.median(steps), "step_ms": [round(1e3 * x, 3) for x in steps]}
-    yield rate | {"start_s": statistics.median(starts), **compilations()}
+    rounds = np.array([times() for _ in range(ROUNDS)])
+    result = {"start_s": float(np.median(rounds[:, 0]))}
+    for prefix, steps in (("", rounds[:, 1::2]), ("unguarded_", rounds[:, 2::2])):
+        result[f"{prefix}tokens_per_s"] = job.batch / float(np.median(steps))
+        result[f"{prefix}step_ms"] = np.round(1e3 * steps, 2).flatten().tolist()
+    yield result | compilations()
 
     if device != "cpu":
         profile = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
-        around(FEW_STEPS, profile.start, profile.stop)
+        generate(SKIPPED + FEW_STEPS + 1, switch_profile)
         yield gpu_step(profile.events()) | {"reserved_gb": torch.cuda.max_memory_reserved() / 1e9}
 
 
@@ -169,14 +173,14 @@ def against(base: dict[str, Any], result: dict[str, Any]) -> dict[str, Any]:
     """The difference is that of the worst step's logits."""
     got, want = (x["logits"].reshape(FEW_STEPS, -1) for x in (result, base))
     difference = float((np.linalg.norm(got - want, axis=1) / np.linalg.norm(want, axis=1)).max())
-    speedup = result["tokens_per_s"] / base["tokens_per_s"]
-    return {"speedup": speedup, "difference": difference, "agrees": difference < 0.1}
+    speedups = {f"{x}speedup": result[f"{x}tokens_per_s"] / base[f"{x}tokens_per_s"] for x in ("", "unguarded_")}
+    return speedups | {"difference": difference, "agrees": difference < 0.1}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--device", default="cuda", choices=["cuda", "cpu"])
-    parser.add_argument("--shapes", nargs="+", default=["0.8B", "4B"], choices=SHAPES)
+    parser.add_argument("--shapes", nargs="+", default=["0.8B", "4B"], choices=QWEN3_5)
     parser.add_argument("--batches", nargs="+", default=[1, 64], type=int)
     arms = ["original", "patched", "journal", "stock"]
     parser.add_argument("--arms", nargs="+", default=arms[:2], choices=arms, help="the first is the baseline")

@@ -10,18 +10,10 @@ from typing import Any
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
+from shapes import QWEN3_5
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-QWEN = {
-    "hidden_size": 2560,
-    "intermediate_size": 9216,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 16,
-    "num_key_value_heads": 4,
-    "linear_num_key_heads": 16,
-    "linear_num_value_heads": 32,
-    "vocab_size": 32768,
-}
+QWEN = QWEN3_5["4B"] | {"vocab_size": 32768}
 """Qwen3.5-4B, with a smaller vocabulary."""
 KIMI = {"hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 20, "vocab_size": 32768}
 """Kimi-Linear's KDA layers alone, each with a dense MLP as wide as its active experts."""
