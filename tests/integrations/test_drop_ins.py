@@ -14,7 +14,7 @@ from deltawave.runtime.devices import running_on
 from support.backends import fresh
 from support.drop_ins import CASES, SCRATCH, VERIFY, compare, ours, run
 from support.kernels import watch_launches
-from support.layers import all_same_bits, indices, make_call
+from support.layers import BF16, F32, all_same_bits, indices, make_call
 from support.training import check_gradients, make_training
 
 TRACKED, CHECKPOINTS = "sglang chunk_gated_delta_rule tracked", "vllm chunk_gated_delta_rule checkpoints"
@@ -200,8 +200,15 @@ def test_flas_functions_take_any_head_size(hardware, v_first):
     torch.testing.assert_close(got, want)
 
 
-@pytest.mark.parametrize(("kind", "dims", "v_first"), [("gdn", (16, 24), True), ("kda", (20, 12), False)])
-def test_flas_chunk_functions_have_gradients(hardware, kind, dims, v_first):
+@pytest.mark.parametrize(
+    ("kind", "dims", "inputs", "v_first"),
+    [
+        ("gdn", (16, 24), F32, True),
+        ("kda", (20, 12), F32, False),
+        pytest.param("gdn", (128, 128), BF16, False, marks=pytest.mark.slow),
+    ],
+)
+def test_flas_chunk_functions_have_gradients(hardware, kind, dims, inputs, v_first):
     def chunk(q, k, v, a, b, initial_state, gate, cu_seqlens):
         function, turned = fla.chunk_kda if kind == "kda" else fla.chunk_gated_delta_rule, not v_first
         flags = dict.fromkeys(("use_qk_l2norm_in_kernel", "use_gate_in_kernel", "use_beta_sigmoid_in_kernel"), True)
@@ -209,7 +216,7 @@ def test_flas_chunk_functions_have_gradients(hardware, kind, dims, v_first):
         out, state = function(q, k, v, a, b, None, initial_state.mT if turned else initial_state, True, **flags)
         return out, state.mT if turned else state
 
-    check_gradients(make_training(hardware, 30, edges=[0, 9, 30], kind=kind, dims=dims), chunk)
+    check_gradients(make_training(hardware, 30, edges=[0, 9, 30], kind=kind, dims=dims, inputs=inputs), chunk)
 
 
 @pytest.mark.parametrize("result", [0, 1])
