@@ -65,7 +65,6 @@ FAMILIES = {name: row for name, row in _EVERY_FAMILY.items() if hasattr(transfor
 DISTINCT = [name for name in FAMILIES if not name.startswith(("qwen4", "lara"))]
 """For the costly tests: without the later families whose layer has Qwen3.5's code."""
 VERSION = tuple(map(int, transformers.__version__.split(".")[:2]))
-takes_tokens_back = pytest.mark.skipif(VERSION < (5, 25), reason="transformers cannot yet crop a recurrent state")
 
 
 @torch.no_grad()

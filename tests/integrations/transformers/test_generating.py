@@ -13,9 +13,10 @@ from deltawave.integrations.transformers import cache, journalled
 from deltawave.runtime.devices import running_on
 
 from support.backends import fresh
-from support.models import VERSION, close, prompts, small_model, takes_tokens_back, transformers
+from support.models import VERSION, close, prompts, small_model, transformers
 
 pytestmark = pytest.mark.filterwarnings("error:deltawave leaves")
+takes_tokens_back = pytest.mark.skipif(VERSION < (5, 26), reason="the original takes drafts back wrongly, or cannot")
 CACHE = "past_key_values" if VERSION < (5, 24) else "cache"
 GREEDY = {"max_new_tokens": 20, "do_sample": False, "return_dict_in_generate": True, "output_logits": True}
 """Long enough for a fold, and for tokens to be pending after it."""
@@ -166,6 +167,7 @@ def test_a_patched_assistant_a_short_prompt_and_long_drafts(cpu, tokens, drafts)
     ours, theirs = pair()
     options = prompts(rows=1, tokens=tokens) | {"max_new_tokens": 40}
     assisted = [drafted_by(model, drafts) | options for model in (ours, theirs)]
+    dw.patch(assisted[0]["assistant_model"])  # Without a `generate` of ours, its passes are within the model's call.
     passes = [passes_of(model) for model in (ours, theirs)]
     same(generated(ours, **assisted[0])[0], generated(theirs, **assisted[1])[0])
     assert passes[0] == passes[1]

@@ -11,20 +11,11 @@ import deltawave as dw
 from deltawave.runtime.devices import running_on
 
 from support.backends import fresh
-from support.models import (
-    DISTINCT,
-    FAMILIES,
-    VERSION,
-    close,
-    launches,
-    prompts,
-    small_model,
-    takes_tokens_back,
-    transformers,
-)
+from support.models import DISTINCT, FAMILIES, VERSION, close, launches, prompts, small_model, transformers
 
 pytestmark = pytest.mark.filterwarnings("error:deltawave leaves")
 every_family = pytest.mark.parametrize("family", FAMILIES)
+takes_tokens_back = pytest.mark.skipif(VERSION < (5, 25), reason="transformers cannot yet crop a recurrent state")
 
 
 @pytest.fixture(autouse=True)
