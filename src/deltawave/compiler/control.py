@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, Generic, NoReturn, ParamSpec, TypeVar
 
@@ -115,6 +115,19 @@ class Cell(Holder):
                 f"this one is {value.width} of {value.dtype.value}"
             )
         emit("set", [cell, value.broadcast(cell.width)])
+
+
+class Ahead:
+    """Values that are loaded in one turn of a loop and used in the next."""
+
+    def __init__(self, values: Sequence[Value]) -> None:
+        self._cells = [Cell(value) for value in values]
+
+    def replace(self, values: Sequence[Value]) -> list[Value]:
+        earlier = [cell.get() for cell in self._cells]
+        for cell, value in zip(self._cells, values, strict=True):
+            cell.set(value)
+        return earlier
 
 
 def barrier() -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
@@ -9,7 +10,7 @@ from deltawave.compiler.control import thread_id
 from deltawave.compiler.ir import I32
 from deltawave.compiler.targets import Target
 from deltawave.compiler.trace import current
-from deltawave.compiler.values import Index, Mask, Value, constant, emit, select
+from deltawave.compiler.values import Index, Mask, Value, concat, constant, emit, select
 
 _ROW_MIRROR, _ROW_HALF_MIRROR = 0x140, 0x141
 
@@ -98,6 +99,16 @@ def scatter_sums(x: Value, distances: Iterable[int]) -> tuple[Value, Index, Mask
         x = select(is_lower, low, high) + swap(select(is_lower, high, low), distance)
         first = select(is_lower, 0, constant(half, I32)) + first
     return x, first, holds
+
+
+def running_sums(x: Value) -> tuple[Value, Value]:
+    """For each element, the sum of those before it and of those after it, over the whole wave, lane after lane."""
+    before, after = (list(itertools.accumulate(xs, initial=constant(0, x.dtype))) for xs in (x, x[::-1]))
+    total, earlier, later = before[-1], concat(before[:-1]), concat(after[-2::-1])
+    for distance in distances(current().target.wave_size):
+        other, is_lower = swap(total, distance), (thread_id() & distance) == 0
+        total, earlier, later = total + other, earlier + select(is_lower, 0, other), later + select(is_lower, other, 0)
+    return earlier, later
 
 
 def swap(x: Value, distance: int) -> Value:

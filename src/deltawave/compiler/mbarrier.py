@@ -10,20 +10,23 @@ from deltawave.compiler.values import Index, Value, as_value, emit
 
 
 class Mbarriers:
-    """Each completes a phase whenever `waves` have arrived. A `barrier` has to follow their making."""
+    """Each completes a phase whenever all lanes of `waves` have arrived. A `barrier` has to follow their making."""
 
     def __init__(self, name: str, count: int, waves: int) -> None:
         if not current().target.has_mbarriers:
             raise ValueError(f"{current().target.name} has no mbarriers")
         self._words = Tensor.shared(name, I64, count)
-        self._emit("mbarrier_init", thread_id(), thread_id() < count, as_value(waves, I32))
+        self._emit("mbarrier_init", thread_id(), thread_id() < count, as_value(waves * current().target.wave_size, I32))
 
     def arrive(self, number: Index, *, fills_tiles: bool = False) -> None:
-        """Publish this wave's earlier accesses. One that has stored to a `SharedTile` must say so."""
+        """Publish this wave's earlier accesses. One that has stored to a `SharedTile` must say so.
+
+        One lane could arrive for all, but is no faster, and racecheck would not see the others' accesses ordered.
+        """
         if fills_tiles:
             publish_tiles()
         wave_barrier()
-        self._emit("mbarrier_arrive", number, thread_id() % current().target.wave_size == 0)
+        self._emit("mbarrier_arrive", number, as_value(True, BOOL))
 
     def wait(self, number: Index, phase: Index) -> None:
         """Until this phase is complete; -1 always is. Only its parity counts, so it must be the last or the next."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from deltawave.compiler.control import schedule_fence
 from deltawave.compiler.ir import BF16, BOOL, F32, I32, Access, Wgmma
@@ -41,18 +41,33 @@ class SharedTile:
         memory = replace(memory, buffer=replace(memory.buffer, alignment=512))
         return lambda copy: SharedTile(memory[copy])
 
+    def at(self, subtile: Index) -> SharedTile:
+        """The part from there down."""
+        return SharedTile(replace(self.memory[0].starting_at(subtile * SIDE), strides=self.memory.strides))
+
+    def store(self, subtile: Index, row: Value, column: Value, x: Value) -> None:
+        """Four or eight columns of a row, in the order in which a product with `left_operands` takes them."""
+        if current().target.family == "nvidia":
+            runs = [(column % BLOCK // SIDE * SIDE + column % SIDE // 2 + RUN * i, x[i::2]) for i in range(2)]
+        else:
+            count = FragmentLayout.here().columns
+            first = column % SIDE * 2 + column % BLOCK // SIDE * count
+            runs = [(first + 2 * count * i, run) for i, run in enumerate(x.split(count))]
+        for start, run in runs:
+            self.run(subtile, row, column // BLOCK, start // RUN).starting_at(start % RUN).store(run)
+
     def run(self, subtile: Index, row: Value, block: Index, run: Index) -> Tensor:
         """Eight columns of a row. A tile's lane meets them as `column_runs` says."""
         return self._run(subtile, FragmentLayout.here().position(row), block, run)
 
-    def tile(self, subtile: int, number: int, transposed: bool = False, *, as_left: bool = False) -> Value:
+    def tile(self, subtile: Index, number: Index, transposed: bool = False, *, as_left: bool = False) -> Value:
         """An operand of `multiply`. Saying that it will be the left one spares moves between registers."""
         block, half = divmod(number, 2)
         if current().target.family == "nvidia":
             return self._by_ldmatrix(subtile, block, half, transposed, as_left)
         return (self._transposed if transposed else self._plain)(subtile, block, half)
 
-    def _by_ldmatrix(self, subtile: int, block: int, half: int, transposed: bool, as_left: bool) -> Value:
+    def _by_ldmatrix(self, subtile: Index, block: Index, half: Index, transposed: bool, as_left: bool) -> Value:
         """Each eight lanes name the rows of one 8 x 8 matrix: y's halves across the sum, within those along it."""
         layout = FragmentLayout.here()
         across, along = layout.lane // 8 % 2, layout.lane // 16
@@ -61,7 +76,7 @@ class SharedTile:
         loaded = _read_together("ldmatrix_trans" if transposed else "ldmatrix", view, RUN)
         return layout.as_left_operand(loaded) if as_left else loaded  # It is its own inverse.
 
-    def _plain(self, subtile: int, block: int, half: int) -> Value:
+    def _plain(self, subtile: Index, block: Index, half: Any) -> Value:
         layout = FragmentLayout.here()
         run, first = divmod(half * layout.columns, RUN)
         # Reading all that `as_operand` gives is cheaper than trading it between lanes.
@@ -69,7 +84,7 @@ class SharedTile:
         runs = (self._run(subtile, layout.row, block, column * 2 // RUN + run) for column in columns)
         return concat(x.load(RUN)[first : first + layout.columns] for x in runs)
 
-    def _transposed(self, subtile: int, block: int, half: int) -> Value:
+    def _transposed(self, subtile: Index, block: Index, half: Index) -> Value:
         layout, count = FragmentLayout.here(), FragmentLayout.here().columns
         if current().target.transposes_reads:  # Sixteen lanes name four rows, a quarter each, and get a column each.
             quarter = self._run(subtile, layout.column + layout.row // 4, block, layout.row % 4)

@@ -54,6 +54,10 @@ class Target:
     def is_gpu(self) -> bool:
         return self.family != "cpu"
 
+    @property
+    def with_wgmma(self) -> Target:
+        return replace(self, matrix="wgmma", llvm_cpu="sm_90a")
+
 
 _AMPERE = Target(
     name="sm_80",

@@ -2,31 +2,26 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
 
+from deltawave.dispatch.choose import choose
+from deltawave.kernels.backward.general import passes as general
+from deltawave.kernels.backward.matrix import passes as matrix
 from deltawave.kernels.backward.operands import BACKWARD, INPUTS
-from deltawave.kernels.backward.passes import backward
 from deltawave.kernels.layer.pools import Pool
 from deltawave.kernels.layer.signature import describe_layer
-from deltawave.kernels.plan import Plan
+from deltawave.kernels.prefill.family import PREFILL
 from deltawave.ops.call import Call
 from deltawave.ops.layer import PARTS, check_heads
 from deltawave.ops.operation import Arranged, NeedsCopies, Operation
-from deltawave.runtime import openmp
-
-_BY_TOKEN = "q", "k", "v", "a", "b", "z"
 
 
 def gradients(given: Mapping[str, Any], d_out: Tensor, d_state: Tensor | None) -> dict[str, Tensor]:
     """`given` has the operands and the options of a forward pass, which checked them."""
-    results = {}
-    for name in (name for name in INPUTS if given[name] is not None):
-        x, has_gaps = given[name], name in _BY_TOKEN and given["cu_seqlens"] is not None  # No row has those outside it.
-        results[name] = openmp.full(x, x.shape) if has_gaps else x.new_empty(x.shape)
+    results = {name: given[name].new_empty(given[name].shape) for name in INPUTS if given[name] is not None}
     d_state = None if d_state is None else d_state.contiguous()  # Other strides would compile other kernels.
     _backward.by_name({**given, **{f"d_{name}": x for name, x in results.items()}, "d_out": d_out, "d_state": d_state})
     return results
@@ -39,7 +34,10 @@ def _arrange(call: Call) -> Arranged | NeedsCopies:
         return NeedsCopies(call.scattered)
     target = call.runtime.target
     signature, scalars = describe_layer(call.views, call.sizes, call.options, pool=Pool(), on_gpu=target.is_gpu)
-    return Arranged(Plan({0: functools.partial(backward, signature, target, call.runtime.processors)}), scalars, None)
+    forward, processors = choose(PREFILL, signature, target), call.runtime.processors
+    if matrix.takes(signature, target, forward):
+        return Arranged(matrix.plan(signature, forward, processors), scalars, None)
+    return Arranged(general.plan(signature, target, processors), scalars, None)
 
 
 _backward = Operation("backward", BACKWARD, _arrange, {part: PARTS[part] for part in BACKWARD.parts})

@@ -2,37 +2,55 @@
 
 import pytest
 
-from deltawave.compiler.isa.table import known_targets
-from deltawave.compiler.targets import AMD_TARGETS, GPU_TARGETS
+from deltawave.compiler.targets import GPU_TARGETS
 from deltawave.export.resources import resources
 from deltawave.runtime.devices import running_on
 from deltawave.runtime.simulator import SimulatorRuntime
 
 from support.backends import fresh
 from support.kernels import needs_ptxas, watch_launches
-from support.layers import BF16
+from support.layers import BF16, F32
 from support.training import gradients, make_training
 
 
-def test_no_length_or_batch_size_compiles_again(hardware, monkeypatch):
+@pytest.mark.parametrize("inputs", [F32, BF16], ids=str)
+@pytest.mark.grid
+def test_no_length_or_batch_size_compiles_again(hardware, inputs, monkeypatch):
     with running_on(runtime := fresh(hardware)):
-        gradients(make_training(runtime, 20, rows=2, conv=4, norm="silu"))
+        gradients(make_training(runtime, 20, rows=2, inputs=inputs, conv=4, norm="silu"))
         monkeypatch.setattr(runtime, "_load", lambda kernel: pytest.fail(f"{kernel.name} was compiled"))
-        for rows, tokens in ((1, 1), (5, 300), (1, 17)):
-            gradients(make_training(runtime, tokens, rows, conv=4, norm="silu"))
+        for rows, tokens in ((1, 1), (5, 300), (1, 17), (70, 3)):
+            gradients(make_training(runtime, tokens, rows, inputs=inputs, conv=4, norm="silu"))
 
 
-@pytest.mark.parametrize("arch", [pytest.param("sm_90", marks=needs_ptxas), *AMD_TARGETS])
-@pytest.mark.slow
-def test_nothing_spills(arch, monkeypatch):
-    if GPU_TARGETS[arch].refusal or (arch in AMD_TARGETS and arch not in known_targets()):
-        pytest.skip("no code is made for it")
+def backward_kernels(arch, monkeypatch, **layer):
     runtime = SimulatorRuntime(GPU_TARGETS[arch])
     runtime.compiles_ahead, runtime.simulate = False, lambda *arguments: None
     launches = watch_launches(runtime, monkeypatch)
     with running_on(runtime):
-        gradients(
-            make_training(runtime, 2, edges=[0, 2], kind="kda", dims=(128, 128), inputs=BF16, conv=4, norm="silu")
-        )
-    kernels = [kernel for kernel, _ in launches if kernel.name.endswith("backward")]
-    assert [resources(kernel)["scratch_bytes"] for kernel in kernels] == [0, 0, 0]
+        gradients(make_training(runtime, 2, edges=[0, 2], dims=(128, 128), conv=4, norm="silu", **layer))
+    return [kernel for kernel, _ in launches if "backward" in kernel.name]
+
+
+@pytest.mark.parametrize("arch", [pytest.param("sm_90", marks=needs_ptxas), "gfx950", "gfx1201"])
+@pytest.mark.slow
+def test_the_general_schedule_does_not_spill(arch, monkeypatch):
+    kernels = backward_kernels(arch, monkeypatch, kind="kda")
+    assert [resources(kernel)["scratch_bytes"] for kernel in kernels] == [0, 0, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("arch", "kind"),
+    [
+        *(pytest.param(*x, marks=needs_ptxas) for x in (("sm_90", "gdn"), ("sm_90", "kda"), ("sm_120", "gdn"))),
+        ("gfx950", "kda"),
+        ("gfx942", "gdn"),
+    ],
+)
+@pytest.mark.slow
+def test_the_matrix_schedule_spills_little(arch, kind, monkeypatch):
+    """The stretch kernel's accumulators take over half of a lane's registers."""
+    kernels = backward_kernels(arch, monkeypatch, kind=kind, heads=(16, 32) if kind == "gdn" else (32, 32), inputs=BF16)
+    spilled = {kernel.name: resources(kernel)["scratch_bytes"] for kernel in kernels}
+    assert f"{kind}_backward_stretch" in spilled
+    assert max(spilled.values()) <= 320, spilled

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import deltawave as dw
-from deltawave.kernels.backward.scratch import SEGMENT
+from deltawave.kernels.backward.general.scratch import SEGMENT
 
 from support.layers import BF16, F16, all_same_bits, indices, padded
 from support.training import check_gradients, gradients, make_training
@@ -96,9 +96,9 @@ def test_repeated_keys_that_are_written_twice_over(hardware):
     check_gradients(call | {"k": call["k"][:, :1].repeat(1, 100, 1, 1), "a": call["a"] / 100, "b": 2 * call["b"]})
 
 
-def test_a_value_that_the_state_nearly_has(hardware):
+def test_a_value_that_the_state_nearly_has(backend):
     """Rounded to 16 bits, the state's 4098 would equal v, and beta would get no gradient."""
-    key = torch.eye(8, dtype=BF16, device=hardware.device)[:1, None, None]
+    key = torch.eye(8, dtype=BF16, device=backend.device)[:1, None, None]
     state, beta = 4098 * key.float().mT * key, key.new_full((1, 1, 1), 0.5).requires_grad_()
     out, _ = dw.gated_delta_rule(key, key, 4096 * key, 0 * beta.detach(), beta, state, scale=1.0, l2norm=False)
     assert torch.autograd.grad(out.sum(), beta)[0].item() == -2

@@ -139,8 +139,8 @@ class NvptxLowering(MatrixInstructions):
     def lower_proxy_fence(self, op: Op) -> None:
         self._effect("fence.proxy.async.shared::cta;", VOID)
 
-    def lower_mbarrier_init(self, op: Op, offset: LLValue, mask: LLValue, waves: LLValue) -> None:
-        self._effect("@$2 mbarrier.init.shared.b64 [$0], $1;", VOID, self._shared_address(op.attr, offset), waves, mask)
+    def lower_mbarrier_init(self, op: Op, offset: LLValue, mask: LLValue, lanes: LLValue) -> None:
+        self._effect("@$2 mbarrier.init.shared.b64 [$0], $1;", VOID, self._shared_address(op.attr, offset), lanes, mask)
 
     def lower_mbarrier_arrive(self, op: Op, offset: LLValue, mask: LLValue) -> None:
         self._effect("@$1 mbarrier.arrive.shared.b64 _, [$0];", VOID, self._shared_address(op.attr, offset), mask)

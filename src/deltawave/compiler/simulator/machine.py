@@ -327,12 +327,13 @@ class _Workgroups:
         self.roles += [(self._run(op.body), members)] * bool(members.any())
         self.running = self.running & ~members
 
-    def _mbarrier_init(self, op: Op, offset: Array, mask: Array, waves: Array) -> None:
+    def _mbarrier_init(self, op: Op, offset: Array, mask: Array, lanes: Array) -> None:
         for name, lane in self._mbarriers(op, offset, self.running & mask[:, 0]):
-            self.clocks.init(name, waves[lane, 0])
+            self.clocks.init(name, lanes[lane, 0] // 32)
 
     def _mbarrier_arrive(self, op: Op, offset: Array, mask: Array) -> None:
-        for name, lane in self._mbarriers(op, offset, self.running & mask[:, 0]):
+        self._require_together(32, "an arrival at an mbarrier")
+        for name, lane in self._mbarriers(op, offset, self.running & (self.threads % 32 == 0)):
             self.clocks.arrive(name, lane // 32)
 
     def _mbarrier_wait(self, op: Op, offset: Array, mask: Array, parity: Array) -> Running:

@@ -1,7 +1,4 @@
-"""The backward pass: one schedule for every target, in f32, without atomics. The forward pass saves only its inputs.
-
-A workgroup takes one head of a row. It sweeps forwards, leaving a checkpoint of the state before each segment. Then,
-last segment first, it recomputes the segment's chunks and takes the gradient back through them.
+"""The backward pass, without atomics. The forward pass saves only its inputs.
 
 In a chunk, let d(i, j) be the product of the decays of tokens j + 1 to i, and S the state before it, as [DK, DV].
 With the l2norm and the scale left out:
@@ -12,4 +9,6 @@ With the l2norm and the scale left out:
 
 The gradients are these lines in reverse. Decays are never divided, and each term of a log decay's gradient has
 that decay as a factor, so nothing cancels however steep it is.
+
+`matrix` is the schedule for a GPU's matrix instructions. `general` takes what that cannot, in f32.
 """

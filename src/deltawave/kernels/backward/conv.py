@@ -11,11 +11,11 @@ from deltawave.compiler.control import Cell, group_id, loop, pdl_wait, when
 from deltawave.compiler.ir import F32, I32, Kernel
 from deltawave.compiler.maths import clamp, fma
 from deltawave.compiler.targets import Target
-from deltawave.compiler.trace import Trace
+from deltawave.compiler.trace import Trace, current
 from deltawave.compiler.values import Index, Mask, Value, as_value, constant, select
 from deltawave.kernels.backward import slopes
+from deltawave.kernels.backward.general.sweep import slide_in
 from deltawave.kernels.backward.operands import PARTIALS, SHARES
-from deltawave.kernels.backward.sweep import slide_in
 from deltawave.kernels.backward.workgroup import thread, threads, vector_width
 from deltawave.kernels.layer.arguments import Head, LayerArguments
 from deltawave.kernels.layer.conv import Filter, History, channel_groups, each_part, store_conv_state
@@ -26,6 +26,8 @@ from deltawave.kernels.layer.signature import LayerSignature
 STRETCH = 64
 """A workgroup's tokens."""
 _CHANNELS = 1024
+_TOKENS_PER_TURN = 4
+"""On a GPU. With one token's loads in flight at a time, its memory would be idle."""
 
 
 def conv_groups(request: Request) -> int:
@@ -33,8 +35,8 @@ def conv_groups(request: Request) -> int:
 
 
 @functools.cache
-def conv_kernel(signature: LayerSignature, target: Target) -> Kernel:
-    """A thread slides along the tokens of a few channels."""
+def conv_kernel(signature: LayerSignature, target: Target, members: int) -> Kernel:
+    """A thread slides along the tokens of a few channels. q and k have a share from each of so many `members`."""
     request = signature.request
     with Trace(target) as trace:
         args, width = LayerArguments(signature), vector_width(math.gcd(request.key_dim, request.value_dim))
@@ -45,11 +47,10 @@ def conv_kernel(signature: LayerSignature, target: Target) -> Kernel:
         left = select(exists, clamp(row.stop_token - first, 0, 2 * STRETCH), 0)
         with loop(thread() * width, _CHANNELS, threads(target) * width) as channel:
             for name, head, start in each_part(args, row, group * _CHANNELS + channel):
+                run = _Run(replace(head, token=first), name, start, width, members)
                 if request.conv:
-                    run = _Run(replace(head, token=first), name, start, width)
                     _through_conv(run, replace(row, live=exists), stretch, left)
                 elif name != "v":
-                    run = _Run(replace(head, token=first), name, start, width)
                     with loop(0, clamp(left, 0, STRETCH)) as i:
                         run.store(i, run.incoming(i))
     return trace.finish("conv_backward", threads=threads(target))
@@ -58,12 +59,12 @@ def conv_kernel(signature: LayerSignature, target: Target) -> Kernel:
 class _Run:
     """Adjacent channels of a head's q, k or v, over the tokens from the head's own."""
 
-    def __init__(self, head: Head, name: str, start: Index, width: int) -> None:
-        self.head, self.name, self.start, self.width = head, name, start, width
+    def __init__(self, head: Head, name: str, start: Index, width: int, members: int) -> None:
+        self.head, self.name, self.start, self.width, self._members = head, name, start, width, members
 
     def incoming(self, i: Index, mask: Mask = True) -> Value:
         head = replace(self.head, token=self.head.token + i)
-        heads = [head] if self.name == "v" else [replace(head, member=x) for x in range(head.args.request.group)]
+        heads = [head] if self.name == "v" else [replace(head, member=x) for x in range(self._members)]
         shares = (x[SHARES[self.name]].starting_at(self.start).load(self.width, mask=mask).to(F32) for x in heads)
         return functools.reduce(operator.add, shares)
 
@@ -81,21 +82,24 @@ def _through_conv(run: _Run, row: Row, stretch: Value, left: Value) -> None:
     with when(row.live):
         conv = Filter(args, history.channel, run.width, True)
         past, d_past = list(map(Cell, history.before(first))), [Cell(zeros) for _ in range(delay)]
-        with loop(0, clamp(left, 0, STRETCH) + delay) as i:
-            window = slide_in(past, history.at(first + i, present := left > i))
-            d_linear = select(
-                present, run.incoming(i, present) * slopes.activation("silu", conv.linear(window))[1], 0.0
-            )
-            with when(present & (i < STRETCH)):
-                d_bias.set(d_bias.get() + d_linear)
+        steps, turn = clamp(left, 0, STRETCH) + delay, _TOKENS_PER_TURN if current().target.is_gpu else 1
+        with loop(0, steps, turn) as done:
+            given = [
+                (i, history.at(first + i, left > i), run.incoming(i, left > i)) for i in (done + n for n in range(turn))
+            ]
+            for i, newest, d_output in given:
+                window = slide_in(past, newest)
+                d_linear = select(left > i, d_output * slopes.activation("silu", conv.linear(window))[1], 0.0)
+                is_own = (left > i) & (i < STRETCH)
+                d_bias.set(select(is_own, d_bias.get() + d_linear, d_bias.get()))
                 for total, x in zip(d_weights, window, strict=True):
-                    total.set(fma(d_linear, x, total.get()))
-            d_x = zeros
-            for weight, d_later in zip(conv.weights, reversed(slide_in(d_past, d_linear)), strict=True):
-                d_x = fma(weight.to(F32), d_later, d_x)
-            run.store(i - delay, d_x, mask=i >= delay)
-            with when(starts_row & (i < delay)):
-                args["d_taps"][row.number].transposed[i].starting_at(history.channel).store(d_x)
+                    total.set(select(is_own, fma(d_linear, x, total.get()), total.get()))
+                d_x = zeros
+                for weight, d_later in zip(conv.weights, reversed(slide_in(d_past, d_linear)), strict=True):
+                    d_x = fma(weight.to(F32), d_later, d_x)
+                run.store(i - delay, d_x, mask=(i >= delay) & (steps > i))
+                with when(starts_row & (i < delay)):
+                    args["d_taps"][row.number].transposed[i].starting_at(history.channel).store(d_x)
     partial = replace(args[PARTIALS["conv_weight"]][stretch], strides=(delay + 1, 1))
     store_conv_state(partial.starting_at(history.channel), [total.get() for total in d_weights], True)
     if "conv_bias" in args:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import copy
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Self
 
 from deltawave.compiler.tensor import Tensor
 from deltawave.compiler.values import Index
@@ -24,6 +27,14 @@ class Arguments:
 
     def __contains__(self, name: str) -> bool:
         return name in self._tensors
+
+    def wired(self, aliases: Mapping[str, str]) -> Self:
+        """For one part of a kernel. An alias of what is absent is absent."""
+        other = copy.copy(self)
+        other._tensors = {
+            name: self[x] for name in (*self._tensors, *aliases) if (x := aliases.get(name, name)) in self
+        }
+        return other
 
 
 class LayerArguments(Arguments):

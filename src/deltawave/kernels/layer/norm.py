@@ -28,8 +28,9 @@ def inverse_rms(sum_of_squares: Value, count: int) -> Value:
 class Team:
     """Adjacent lanes that take one token of a head, with a run or two of its channels each."""
 
-    def __init__(self, args: LayerArguments, lane: Value) -> None:
-        self._args, channels = args, args.request.value_dim
+    def __init__(self, args: LayerArguments, lane: Value, channels: int = 0) -> None:
+        """By default, the channels are those of v."""
+        self._args, channels = args, channels or args.request.value_dim
         self.size = max(_LEAST_LANES, 2 ** math.ceil(math.log2(channels / (2 * _RUN))))
         starts = {done: lane % self.size * _RUN + done for done in range(0, channels, self.size * _RUN)}
         self.runs = [(x, done + self.size * _RUN <= channels or x < channels) for done, x in starts.items()]
@@ -42,13 +43,15 @@ class Team:
         for (start, exists), run in zip(self.runs, value.split(_RUN), strict=True):
             vector.starting_at(start).store(run, mask=mask & exists)
 
+    def dot(self, x: Value, y: Value) -> Value:
+        return lane_sum(dot(x, y), distances(self.size))
+
     def weights(self) -> Value:
         return self.load(self._args["norm_weight"]).to(F32)
 
     def normalised(self, output: Value, z: Value, weights: Value) -> Value:
         """The RMS joins the sigmoid's denominator, which saves a product for each channel."""
         output, z = output.to(F32), z.to(F32)
-        squares = lane_sum(dot(output, output), distances(self.size))
-        mean = fma(squares, 1 / self._args.request.value_dim, scalar_argument("eps", F32))
+        mean = fma(self.dot(output, output), 1 / self._args.request.value_dim, scalar_argument("eps", F32))
         rms, weights = mean * rsqrt(mean), weights * z if self._args.signature.activation == "silu" else weights
         return output * weights * reciprocal(fma(exp2(z * -LOG2_E), rms, rms))

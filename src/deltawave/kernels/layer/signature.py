@@ -102,6 +102,12 @@ class LayerSignature(Signature):
     def recurrence(self) -> LayerSignature:
         return replace(self, request=self.request.recurrence)
 
+    def by_token(self, like: str, dtype: DType, members: int = 0) -> Scratch:
+        """Workspace of the shape of q, k or v. Those of q and k may have several `members` to a key head."""
+        request, members = self.request, self.request.group if like == "v" else members
+        shape = (*[members] * bool(members), request.value_dim if like == "v" else request.key_dim)
+        return Scratch(dtype, self.all_tokens, (request.key_heads, *shape), 0 if self.tokens == "ragged" else TOKENS)
+
 
 def describe_layer(
     views: Mapping[str, View], sizes: Mapping[str, int], options: Mapping[str, Any], *, pool: Pool, on_gpu: bool

@@ -6,6 +6,7 @@ import functools
 import itertools
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 from deltawave.compiler.targets import Target
 from deltawave.kernels.config import FLAG, Config, Knob
@@ -23,7 +24,7 @@ _LEAST_LONG_ROW = 2048
 _MAX_SWEPT_PARTS = 2  # More could win on the one shape that is timed, but would overfill the GPU on others of its size.
 _USUAL_PRODUCERS = SIMD_UNITS
 """One for each SIMD unit. Further ones only fill the waits of those, and need Hopper's shared memory."""
-_REDO_TILE = ChunkTile(_USUAL_PRODUCERS, 2, 1)
+REDO_TILE = ChunkTile(_USUAL_PRODUCERS, 2, 1)
 """The kernel that redoes heads seldom has work, so one tile serves it for all sizes and pins."""
 
 
@@ -77,7 +78,7 @@ class PrefillFamily(Family[ChunkSpec]):
             # Two workgroups with half the producers each do as much, and fill each other's waits at a handover.
             halved = tiles[_MANY]._replace(producers=max(1, tiles[_MANY].producers // 2))
             tiles[_MANY] = halved if spec(halved).registers.min_waves else tiles[_MANY]
-        nearest = [_nearest(route, target, tile, route.precisions[0]).tile for tile in tiles]
+        nearest = [nearest_fitting(spec(tile)).tile for tile in tiles]
         nearest = [tile if _pays_to_fuse(tile) else tile._replace(fused=False) for tile in nearest]
         return list(map(_config, nearest)), next(filter(None, (spec(tile).refusal for tile in tiles)), None)
 
@@ -91,8 +92,8 @@ class PrefillFamily(Family[ChunkSpec]):
         select = self.selector(signature, choices, processors)
         # A layer of many heads never has few for the GPU, and need not compile for that.
         bands = {select(*sizes) for sizes in ((0, 0), (1, 1), (1, _LEAST_LONG_ROW))}
-        route, tile = Route.of(signature), _REDO_TILE._replace(fused=any(x.config.has("fused") for x in choices))
-        redo = _nearest(route, target, tile, "split") if len(route.precisions) > 1 else None
+        route, tile = Route.of(signature), REDO_TILE._replace(fused=any(x.config.has("fused") for x in choices))
+        redo = nearest_fitting(ChunkSpec(route, target, tile, "split")) if len(route.precisions) > 1 else None
         variants = {x: functools.partial(passes.chunked, signature, choices[x].spec, redo, processors) for x in bands}
         return Plan(variants, select, limits=passes.LIMITS)
 
@@ -164,7 +165,9 @@ def _fitting(route: Route, target: Target, precision: Precision) -> list[ChunkTi
 
 
 @functools.cache
-def _nearest(route: Route, target: Target, wanted: ChunkTile, precision: Precision) -> ChunkSpec:
+def nearest_fitting(asked: ChunkSpec) -> ChunkSpec:
+    route, wanted = asked.route, asked.tile
+
     def distance(spec: ChunkSpec) -> tuple[float, ...]:
         other = spec.tile
         producers, strips, parts = (abs(math.log(x / y)) for x, y in zip(other[:3], wanted[:3], strict=True))
@@ -174,8 +177,8 @@ def _nearest(route: Route, target: Target, wanted: ChunkTile, precision: Precisi
         return spec.registers.may_spill, other != wanted, apart
 
     kept = wanted.pieces, wanted.fused
-    alike = (x for x in _fitting(route, target, precision) if (x.pieces, x.fused) == kept)
-    return min((ChunkSpec(route, target, tile, precision) for tile in alike), key=distance)
+    alike = (x for x in _fitting(route, asked.target, asked.precision) if (x.pieces, x.fused) == kept)
+    return min((spec for tile in alike if not (spec := replace(asked, tile=tile)).refusal), key=distance)
 
 
 PREFILL = PrefillFamily()

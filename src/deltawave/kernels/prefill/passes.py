@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
-from deltawave.compiler.ir import BF16, F32, I32, DType
+from deltawave.compiler.ir import BF16, F32, I32
 from deltawave.compiler.targets import Target
 from deltawave.kernels.conv.final_state import final_state_groups, final_state_kernel
 from deltawave.kernels.decode.gpu.kernel import decode_kernel
@@ -16,7 +16,7 @@ from deltawave.kernels.layer.rows import search_steps
 from deltawave.kernels.layer.signature import LayerSignature
 from deltawave.kernels.plan import Launch, Limit, Scalars, Scratch, Variant
 from deltawave.kernels.prefill.cpu.kernel import prefill_kernel
-from deltawave.kernels.prefill.gpu import conv_and_norm, pieces
+from deltawave.kernels.prefill.gpu import conv_and_norm, jobs, pieces
 from deltawave.kernels.prefill.gpu.chain import chain_groups, chain_kernel
 from deltawave.kernels.prefill.gpu.kernel import chunked_kernel
 from deltawave.kernels.prefill.route import Route
@@ -35,10 +35,10 @@ def token_by_token(signature: LayerSignature, spec: Spec | None, target: Target)
     if spec.request.fused:
         return _in_one_kernel(signature.for_any_length({}), spec, target)
     request, route = signature.request, Route.of(signature, chunked=False)
-    workspace = _convolved(signature, route) | _raw(signature, route)
+    workspace = convolved(signature, route) | _raw(signature, route)
     wired = _wired(signature, workspace)
     launches = [
-        *_conv_pass(signature, route, target),
+        *conv_pass(signature, route, target),
         Launch(decode_kernel(wired.recurrence, spec), wired.grid_rows * spec.groups_per_row),
         *_norm_pass(signature, route, target),
         *([_final_conv_state(signature.for_any_length({}), target)] if request.conv else []),
@@ -52,10 +52,10 @@ def chunked(signature: LayerSignature, spec: ChunkSpec, redo: ChunkSpec | None, 
     marks = {"redo": Scratch(I32, signature.grid_rows, (spec.request.value_heads,))} if redo else {}
 
     def needs(kernel: ChunkSpec) -> dict[str, Scratch]:
-        convolved = {} if kernel.convolves else _convolved(signature, route)
-        return convolved | ({} if kernel.norms else _raw(signature, route)) | marks
+        inputs = {} if kernel.convolves else convolved(signature, route)
+        return inputs | ({} if kernel.norms else _raw(signature, route)) | marks
 
-    workspace, scalars, launches = needs(spec), _SCALARS, [] if spec.convolves else _conv_pass(signature, route, target)
+    workspace, scalars, launches = needs(spec), _SCALARS, [] if spec.convolves else conv_pass(signature, route, target)
     if spec.tile.pieces:
         workspace |= pieces.workspace(signature, has_margins=bool(redo))
         scalars = {**scalars, **pieces.scalars(signature, spec, processors)}
@@ -69,23 +69,23 @@ def chunked(signature: LayerSignature, spec: ChunkSpec, redo: ChunkSpec | None, 
 
 
 def _in_rows(signature: LayerSignature, spec: ChunkSpec) -> list[Launch]:
-    return [Launch(chunked_kernel(signature, spec, "row"), signature.grid_rows * spec.groups)]
+    return [Launch(chunked_kernel(signature, spec, jobs.row), signature.grid_rows * spec.groups)]
 
 
 def _in_pieces(signature: LayerSignature, spec: ChunkSpec) -> list[Launch]:
     count = pieces.count(signature)
     return [
-        Launch(chunked_kernel(signature, spec, "lead"), count * spec.summary.groups),
+        Launch(chunked_kernel(signature, spec, jobs.lead), count * spec.summary.groups),
         Launch(chain_kernel(signature, spec.target), ROWS * chain_groups(spec.request)),
-        Launch(chunked_kernel(signature, spec, "rest"), count * spec.groups),
+        Launch(chunked_kernel(signature, spec, jobs.rest), count * spec.groups),
         Launch(pieces.commit_kernel(signature, spec.target), ROWS * pieces.commit_groups(spec.request)),
     ]
 
 
-def _conv_pass(signature: LayerSignature, route: Route, target: Target) -> list[Launch]:
+def conv_pass(signature: LayerSignature, route: Route, target: Target) -> list[Launch]:
     if not signature.request.conv:
         return []
-    kernel = conv_and_norm.conv_kernel(signature.for_any_length(_convolved(signature, route)), target)
+    kernel = conv_and_norm.conv_kernel(signature.for_any_length(convolved(signature, route)), target)
     return [Launch(kernel, _stretches(signature) * conv_and_norm.conv_groups(signature.request))]
 
 
@@ -101,12 +101,12 @@ def _stretches(signature: LayerSignature) -> Formula:
     return signature.stretches(conv_and_norm.STRETCH)
 
 
-def _convolved(signature: LayerSignature, route: Route) -> dict[str, Scratch]:
+def convolved(signature: LayerSignature, route: Route) -> dict[str, Scratch]:
     """What the conv's pass writes."""
     types = dict(zip("qkv", route.inputs, strict=True)) | dict.fromkeys(
         LOW_HALF.values() if route.has_lows else (), BF16
     )
-    return {CONVOLVED[x]: _by_token(signature, x, dtype) for x, dtype in types.items() if signature.request.conv}
+    return {CONVOLVED[x]: signature.by_token(x, dtype) for x, dtype in types.items() if signature.request.conv}
 
 
 def _raw(signature: LayerSignature, route: Route) -> dict[str, Scratch]:
@@ -115,14 +115,7 @@ def _raw(signature: LayerSignature, route: Route) -> dict[str, Scratch]:
     Before its norm, an output may be too small for f16; and token by token, nothing else is rounded.
     """
     dtype = BF16 if route.precisions else F32
-    return {"raw": _by_token(signature, "v", dtype)} if signature.request.norm and dtype is not route.output else {}
-
-
-def _by_token(signature: LayerSignature, like: str, dtype: DType) -> Scratch:
-    request = signature.request
-    shape = (request.group, request.value_dim) if like == "v" else (request.key_dim,)
-    row_length = 0 if signature.tokens == "ragged" else TOKENS
-    return Scratch(dtype, signature.all_tokens, (request.key_heads, *shape), row_length)
+    return {"raw": signature.by_token("v", dtype)} if signature.request.norm and dtype is not route.output else {}
 
 
 def _wired(signature: LayerSignature, workspace: Mapping[str, Scratch]) -> LayerSignature:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from deltawave.compiler.ir import BF16, F32
 from deltawave.compiler.matrix import SIDE
@@ -40,7 +40,7 @@ class ChunkTile(NamedTuple):
 TILE_AXES = {"NP": (1, 2, 3, 4, 6, 8), "RT": (1, 2), "BPV": (1, 2, 4, 8, 16)}
 TILES = tuple(itertools.starmap(ChunkTile, itertools.product(*TILE_AXES.values(), *[(False, True)] * 3)))
 
-_OF_VALUES = ("v", "z", "out")
+_OF_VALUES = ("v", "v_low", "z", "out")
 _SPARE_STAGES = 2
 _ALIGNING_BYTES = 80
 
@@ -54,6 +54,8 @@ class ChunkSpec:
     is_summary: bool = False
     may_norm: bool = True
     """If not, the norm stays a pass for the sake of another kernel of the call."""
+    scan: Literal["forward", "reverse"] | None = None
+    """Which of the backward pass's it is, if any."""
 
     @property
     def request(self) -> Request:
@@ -100,7 +102,7 @@ class ChunkSpec:
     def stages_output(self) -> bool:
         """Whether the consumers leave their output in the stage, for a producer to write to memory."""
         is_plain = self.tile.wgmma and not self.request.norm and self.route.inputs[2] is self.route.output
-        return self.norms or (is_plain and not self.is_summary)
+        return self.norms or (is_plain and not self.is_summary and not self.scan)
 
     @property
     def groups(self) -> int:
@@ -118,7 +120,8 @@ class ChunkSpec:
 
     @property
     def keys(self) -> tuple[str, ...]:
-        return ("k",) if self.is_summary else ("k", "q")
+        """A forward scan has outputs only for the norm's sake."""
+        return ("k",) if self.is_summary or (self.scan == "forward" and not self.request.norm) else ("k", "q")
 
     @property
     def _has_exact_keys(self) -> bool:
@@ -128,15 +131,23 @@ class ChunkSpec:
     @property
     def rounds_queries(self) -> bool:
         """Whether the outputs come from a bf16 q that has lost a low half."""
-        return "k_low" in self.subtiles and "q_low" not in self.subtiles and not self.is_summary
+        return self.subtiles == ("k", "q", "k_low") and "q" in self.keys and not self.scan
 
     @property
     def subtiles(self) -> tuple[str, ...]:
         """Of the keys' shared tile. `w` is k decayed to the chunk's end; under GDN's one decay, k stands in for it."""
         lows = ("k_low", "q_low")
         if self.request.kind == "kda":
-            return "k", "q", *(lows if self.precision == "split" else ()), "w", "w_low"
-        return "k", "q", *(() if self._has_exact_keys else lows[: self.halves])
+            # In reverse, k updates the state. A forward scan without outputs may share that one's launch.
+            updates = self.scan == "reverse" or (self.scan == "forward" and not self.request.norm)
+            return "k", "q", *(lows if self.precision == "split" else lows[:updates]), "w", "w_low"
+        # The norm's gradient is largest where q . k all but vanishes, and there needs all its digits.
+        count = 2 if self.scan and self.request.norm else self.halves
+        return "k", "q", *(() if self._has_exact_keys else lows[:count])
+
+    @property
+    def keys_to_end(self) -> str:
+        return "w" if "w" in self.subtiles else "k"
 
     def subtiles_of(self, name: str) -> tuple[int, ...]:
         """The numbers of a matrix's subtiles: the high one, and the low one if it has one."""
@@ -183,6 +194,10 @@ class ChunkSpec:
         return self.blocks * BLOCK if self.request.kind == "kda" else 4
 
     @property
+    def stage_scales(self) -> int:
+        return 3 if self.scan else 2
+
+    @property
     def stages(self) -> int:
         """A ring needs one for each producer and one for the consumers. More let the producers get ahead."""
         producers = self.tile.producers
@@ -198,7 +213,7 @@ class ChunkSpec:
     @property
     def _stage_bytes(self) -> int:
         tiles = (self.blocks * len(self.subtiles) + 2) * SIDE * BLOCK * BF16.size
-        words = 2 * CHUNK + self.stage_decays + 2 + 4 * self.target.has_mbarriers
+        words = self.stage_scales * CHUNK + self.stage_decays + 2 + 4 * self.target.has_mbarriers
         return tiles + CHUNK * self.value_pitch * self.route.inputs[2].size + 4 * words
 
     @property

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from deltawave.compiler.control import Cell, loop, wave_barrier, when
+from deltawave.compiler.control import Ahead, loop, wave_barrier, when
 from deltawave.compiler.ir import I32
 from deltawave.compiler.matrix import FragmentLayout
 from deltawave.compiler.shared_tile import RUN
@@ -41,9 +41,8 @@ def _normalise(spec: ChunkSpec, chunk: Chunk, stage: Stage) -> None:
     def load_z(first: Index) -> Value:
         return team.load(chunk.unclamped("z", own + first), chunk.has(own + first) & (first < CHUNK), "uncached")
 
-    z, weights = Cell(load_z(0)), team.weights()
+    z, weights = Ahead([load_z(0)]), team.weights()
     with loop(0, CHUNK, step) as first:
-        token, gates = own + first, z.get()
-        z.set(load_z(first + step))
+        token, (gates,) = own + first, z.replace([load_z(first + step)])
         outputs = concat(stage.load_output(token, start, mask) for start, mask in team.runs)
         team.store(chunk.unclamped("out", token), team.normalised(outputs, gates, weights), chunk.has(token))

@@ -72,6 +72,8 @@ class Fetch:
         if spec.target.copies_async:
             for name in (*spec.fetched, "a") if spec.request.kind == "kda" else spec.fetched:
                 self._prefetch(name, chunk)
+            if "v_low" in chunk.head.args:  # The consumers load it.
+                self._prefetch("v_low", chunk)
             if spec.norms:  # That of the chunk at hand.
                 self._prefetch("z", replace(chunk, start=chunk.start - spec.tile.producers * CHUNK))
 

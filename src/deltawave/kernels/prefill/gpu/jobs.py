@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from deltawave.compiler.control import group_id, thread_id
 from deltawave.compiler.ir import BOOL
 from deltawave.compiler.values import Index, Mask, Value, as_value, concat, count_argument, select
 from deltawave.kernels.layer.arguments import Head, LayerArguments
+from deltawave.kernels.layer.chunk import Chunk
 from deltawave.kernels.layer.rows import locate_row
 from deltawave.kernels.layer.snapshots import RowSnapshots
 from deltawave.kernels.prefill.gpu import redo
@@ -18,7 +19,7 @@ from deltawave.kernels.prefill.gpu.pieces import PieceOfRow, locate_piece
 from deltawave.kernels.prefill.spec import ChunkSpec
 
 
-class _Share(NamedTuple):
+class Share(NamedTuple):
     """A workgroup's."""
 
     args: LayerArguments
@@ -35,7 +36,7 @@ class _Share(NamedTuple):
 class Job(ABC):
     """Some rows of one head's state, over some tokens of a row."""
 
-    def __init__(self, spec: ChunkSpec, share: _Share, snapshots: RowSnapshots, is_mine: Mask = True) -> None:
+    def __init__(self, spec: ChunkSpec, share: Share, snapshots: RowSnapshots, is_mine: Mask = True) -> None:
         self.args, self.spec, self.snapshots, self.row = share.args, spec, snapshots, snapshots.row
         self.head = Head.at(self.args, self.row.number, share.number % spec.request.value_heads)
         self.first_channel, self.is_mine = share.part % spec.parts * spec.span, is_mine
@@ -46,6 +47,13 @@ class Job(ABC):
     @property
     def tokens(self) -> tuple[Index, Index]:
         return self.snapshots.tokens
+
+    def chunk(self, start: Value, stop: Index) -> Chunk:
+        """The one whose turn comes at this token."""
+        return Chunk(self.head, start, stop)
+
+    def consumer(self, wave: Value) -> Consumer:
+        return Consumer(self.spec, self.first_channel, wave, self.initial)
 
     def initial(self, row: Value, start: Value, width: int, mask: Mask) -> Value:
         source = self.row.state(self.head.number)[row]
@@ -63,11 +71,11 @@ class Job(ABC):
 class WholeRow(Job):
     """From its slot to its slot."""
 
-    def __init__(self, spec: ChunkSpec, share: _Share) -> None:
-        super().__init__(spec, share, RowSnapshots(share.args, locate_row(share.args, share.position)))
+    def __init__(self, spec: ChunkSpec, share: Share, is_mine: Mask = True) -> None:
+        super().__init__(spec, share, RowSnapshots(share.args, locate_row(share.args, share.position)), is_mine)
         self._number = share.number
         if self.redoes:
-            self.takes_part = redo.is_due(self.row, self._number)
+            self.takes_part = redo.is_due(self.row, self._number) & is_mine
 
     def finish(self, consumer: Consumer, margin: Value | None) -> None:
         stands = True if margin is None else redo.decide(self.args, self._number, margin, self._speaks)
@@ -77,7 +85,7 @@ class WholeRow(Job):
 class Piece(Job):
     """It ends in the workspace. A row's first starts from the slot."""
 
-    def __init__(self, spec: ChunkSpec, share: _Share, piece: PieceOfRow, is_mine: Mask) -> None:
+    def __init__(self, spec: ChunkSpec, share: Share, piece: PieceOfRow, is_mine: Mask) -> None:
         snapshots = RowSnapshots(share.args, piece.row, (piece.first, piece.stop), takes_any=not spec.is_summary)
         super().__init__(spec, share, snapshots, piece.exists & is_mine)
         self._place = piece.place * spec.request.value_heads + self.head.number
@@ -100,7 +108,7 @@ class Summary(Piece):
 class LaterPiece(Piece):
     """From the state that the chain has found for the end of the piece before."""
 
-    def __init__(self, spec: ChunkSpec, share: _Share) -> None:
+    def __init__(self, spec: ChunkSpec, share: Share) -> None:
         piece = locate_piece(share.args, share.position)
         super().__init__(spec, share, piece, piece.ordinal > 0)
         self._stores = piece.is_last
@@ -110,19 +118,19 @@ class LaterPiece(Piece):
         return source.starting_at(start).load(width, mask=mask)
 
 
-def _lead(args: LayerArguments, spec: ChunkSpec) -> list[Job]:
+def row(args: LayerArguments, spec: ChunkSpec) -> Sequence[Job]:
+    return [WholeRow(spec, Share(args, *divmod(group_id(), spec.parts)))]
+
+
+def lead(args: LayerArguments, spec: ChunkSpec) -> Sequence[Job]:
     """The workgroups of A come last, since they are the quickest."""
     part, number = divmod(group_id(), count_argument("piece_heads"))
-    piece = locate_piece(args, (share := _Share(args, number, part)).position)
+    piece = locate_piece(args, (share := Share(args, number, part)).position)
     return [
         Piece(spec, share, piece, (piece.ordinal == 0) & (part < spec.parts)),
         Summary(spec.summary, share, piece, (piece.ordinal > 0) & ~piece.is_last),
     ]
 
 
-JOBS: dict[str, Callable[[LayerArguments, ChunkSpec], list[Job]]] = {
-    "row": lambda args, spec: [WholeRow(spec, _Share(args, *divmod(group_id(), spec.parts)))],
-    "lead": _lead,
-    "rest": lambda args, spec: [LaterPiece(spec, _Share(args, *divmod(group_id(), spec.parts)))],
-}
-"""For each kind of launch, the jobs of which a workgroup has one at most. The first is that with an output."""
+def rest(args: LayerArguments, spec: ChunkSpec) -> Sequence[Job]:
+    return [LaterPiece(spec, Share(args, *divmod(group_id(), spec.parts)))]

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from dataclasses import replace
+from typing import TypeAlias
 
 from deltawave.compiler import control
 from deltawave.compiler.control import Cell, loop, role, thread_id, when
@@ -17,44 +18,47 @@ from deltawave.compiler.tensor import Tensor
 from deltawave.compiler.trace import Trace
 from deltawave.compiler.values import Value, as_value, constant, select
 from deltawave.kernels.layer.arguments import LayerArguments
-from deltawave.kernels.layer.chunk import Chunk
 from deltawave.kernels.layer.signature import LayerSignature
 from deltawave.kernels.prefill.gpu import epilogue
-from deltawave.kernels.prefill.gpu.consumer import Consumer
-from deltawave.kernels.prefill.gpu.jobs import JOBS, Job
+from deltawave.kernels.prefill.gpu.jobs import Job
 from deltawave.kernels.prefill.gpu.pipeline import Pipeline, pipeline_for
 from deltawave.kernels.prefill.gpu.producer import Producer
 from deltawave.kernels.prefill.spec import CHUNK, ChunkSpec
 
+Work: TypeAlias = Callable[[LayerArguments, ChunkSpec], Sequence[Job]]
+"""The jobs of a launch, of which a workgroup has one at most. The first is that with an output."""
+
 
 @functools.cache
-def chunked_kernel(signature: LayerSignature, spec: ChunkSpec, work: str) -> Kernel:
-    """`work` is a name in `JOBS`."""
-    with Trace(replace(spec.target, matrix="wgmma", llvm_cpu="sm_90a") if spec.tile.wgmma else spec.target) as trace:
+def chunked_kernel(signature: LayerSignature, spec: ChunkSpec, work: Work) -> Kernel:
+    with Trace(spec.target.with_wgmma if spec.tile.wgmma else spec.target) as trace:
         control.pdl_launch_dependents()
         pipeline, wave = pipeline_for(spec), control.wave_id()
         control.pdl_wait()
-        jobs = JOBS[work](LayerArguments(signature), spec)
-        _fill_if_idle(jobs[0])
+        jobs = work(LayerArguments(signature), spec)
+        if not spec.scan:
+            _fill_if_idle(jobs[0])
         for job in jobs:
             with role(job.takes_part & (wave < spec.consumers)), control.fresh_threads(wave):
                 _consume(job, pipeline, wave)
             with role(job.takes_part):
                 _produce(job, pipeline, wave - spec.consumers)
-    name = f"{spec.request.kind}_prefill_{work}_{spec.precision}"
+    name = f"{spec.request.kind}_{'backward' if spec.scan else 'prefill'}_{work.__name__}_{spec.precision}"
     return trace.finish(name, threads=spec.threads, min_waves=spec.registers.min_waves)
 
 
 def _produce(job: Job, pipeline: Pipeline, wave: Value) -> None:
     spec, margins = job.spec, Cell(constant(0.0, F32))
-    turns = pipeline.join(wave)
+    turns = pipeline.join(spec, wave)
     with job.snapshots.each_segment() as (first, stop), when(as_value(first, I32) < stop):
-        producer = Producer(spec, job.row, wave, job.first_channel, Chunk(job.head, turns.first_own(first), stop))
+        producer = Producer(spec, job.row, wave, job.first_channel, job.chunk(turns.first_own(first), stop))
         with (
             turns.each(first, stop) as (start, stage),
             nullcontext() if spec.registers.holds_addresses else control.fresh_threads(start),
         ):
-            margin = producer.prepare(Chunk(job.head, start, stop), stage)
+            margin = producer.prepare(
+                job.chunk(start, stop), job.chunk(start + spec.tile.producers * CHUNK, stop), stage
+            )
             if job.checks:
                 margins.set(margins.get() + margin)
     if job.checks:
@@ -68,12 +72,12 @@ def _produce(job: Job, pipeline: Pipeline, wave: Value) -> None:
 
 def _consume(job: Job, pipeline: Pipeline, wave: Value) -> None:
     spec = job.spec
-    turns, consumer = pipeline.join(), Consumer(spec, job.head, job.first_channel, wave, job.initial)
+    turns, consumer = pipeline.join(spec), job.consumer(wave)
     # A head that is done again must find its starting state, so a snapshot over that is left to the second kernel.
     skips = job.snapshots.overwrite_source if job.checks else False
     with job.snapshots.each_segment() as (first, stop):
         with when(as_value(first, I32) < stop), turns.each(first, stop) as (start, stage):
-            consumer.advance(Chunk(job.head, start, stop), stage)
+            consumer.advance(job.chunk(start, stop), stage)
         for slot in job.snapshots.each_due():
             consumer.store(job.snapshots.state(slot, job.head.number), ~as_value(skips, BOOL))
     turns.finish()

@@ -26,21 +26,21 @@ class Ring:
     """Chunks take the stages in turn. A stage has one mbarrier that says it is full, and one that says it is empty."""
 
     def __init__(self, spec: ChunkSpec) -> None:
-        self.spec = spec
         self.full, self.empty = Mbarriers("full", spec.stages, 1), Mbarriers("empty", spec.stages, spec.consumers)
         self.finished = Mbarriers("finished", 1, spec.tile.producers)
 
-    def join(self, producer: Value | None = None) -> RingTurns:
-        return RingTurns(self, producer)
+    def join(self, spec: ChunkSpec, producer: Value | None = None) -> RingTurns:
+        """A kernel's jobs have stages of one size, but each fills them in its own way."""
+        return RingTurns(self, spec, producer)
 
 
 class RingTurns:
     """One wave's way round the ring."""
 
-    def __init__(self, ring: Ring, producer: Value | None) -> None:
-        self._ring, self._spec, self._produces = ring, ring.spec, producer is not None
+    def __init__(self, ring: Ring, spec: ChunkSpec, producer: Value | None) -> None:
+        self._ring, self._spec, self._produces = ring, spec, producer is not None
         self._before, self._done = (ring.empty, ring.full) if self._produces else (ring.full, ring.empty)
-        self._stride, first = (1, constant(0, I32)) if producer is None else (ring.spec.tile.producers, producer)
+        self._stride, first = (1, constant(0, I32)) if producer is None else (spec.tile.producers, producer)
         self._stage, self._skipped = Cell(first), Cell(first)
         """The stage of this wave's next chunk, and how many of the next segment's come before that."""
         self._phase = Cell(constant(-1 if self._produces else 0, I32))
@@ -85,11 +85,8 @@ class RingTurns:
 class Lockstep:
     """Without mbarriers. In each step, every producer fills a stage while the consumers drain those of the last."""
 
-    def __init__(self, spec: ChunkSpec) -> None:
-        self._spec = spec
-
-    def join(self, producer: Value | None = None) -> LockstepTurns:
-        return LockstepTurns(self._spec, producer)
+    def join(self, spec: ChunkSpec, producer: Value | None = None) -> LockstepTurns:
+        return LockstepTurns(spec, producer)
 
 
 class LockstepTurns:
@@ -130,7 +127,7 @@ Pipeline: TypeAlias = Ring | Lockstep
 
 def pipeline_for(spec: ChunkSpec) -> Pipeline:
     """The whole workgroup makes it, before it divides into roles."""
-    pipeline = Ring(spec) if spec.target.has_mbarriers else Lockstep(spec)
+    pipeline = Ring(spec) if spec.target.has_mbarriers else Lockstep()
     if spec.stages_output:
         Stage(spec, thread_id()).tokens.store(constant(0, I32, 2), mask=thread_id() < spec.stages)
     if spec.stages_output or spec.target.has_mbarriers:

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
-from deltawave.compiler.control import Cell, await_copies, loop, wave_barrier, when
+from deltawave.compiler.control import Ahead, await_copies, loop, wave_barrier, when
 from deltawave.compiler.ir import F32, I32
 from deltawave.compiler.maths import minimum
 from deltawave.compiler.matrix import FragmentLayout, split
@@ -23,33 +21,19 @@ from deltawave.kernels.prefill.gpu.stage import Stage
 from deltawave.kernels.prefill.spec import CHUNK, ChunkSpec
 
 
-class _Ahead:
-    """Values that are loaded in one turn of a loop and used in the next."""
-
-    def __init__(self, values: list[Value]) -> None:
-        self._cells = [Cell(value) for value in values]
-
-    def replace(self, values: list[Value]) -> list[Value]:
-        earlier = [cell.get() for cell in self._cells]
-        for cell, value in zip(self._cells, values, strict=True):
-            cell.set(value)
-        return earlier
-
-
 class Producer:
     def __init__(self, spec: ChunkSpec, row: Row, wave: Value, first_channel: Value, first: Chunk) -> None:
         self._spec, self._wave = spec, wave
         self._row, self._first_channel, self._is_kda = row, first_channel, spec.request.kind == "kda"
         self._fetch = Fetch(spec, first_channel, first)
-        self._gates = _Ahead(self._load_gates(first))
+        self._gates = Ahead(self._load_gates(first))
         self._parameters = [] if self._is_kda else gate.load_parameters(first.head)
         self._rate = gate.load_parameters(first.head)[:1] if spec.registers.holds_rate else []
-        self._decays = _Ahead(self._load_decays(first, self._rows_of_a(first), 0) if self._is_kda else [])
+        self._decays = Ahead(self._load_decays(first, self._rows_of_a(first), 0) if self._is_kda else [])
 
-    def prepare(self, chunk: Chunk, stage: Stage) -> Value:
-        """Fill the stage. The result is `solve`'s."""
-        spec, following = self._spec, replace(chunk, start=chunk.start + self._spec.tile.producers * CHUNK)
-        gates = self._gates.replace(self._load_gates(following))
+    def prepare(self, chunk: Chunk, following: Chunk, stage: Stage) -> Value:
+        """Fill the stage, and send for the inputs of this wave's next chunk. The result is `solve`'s."""
+        spec, gates = self._spec, self._gates.replace(self._load_gates(following))
         opens_row = chunk.start == self._row.first_token
         self._take_over(chunk, stage, opens_row)
         pairs = self._decay_keys(chunk, following, stage) if self._is_kda else gdn_pairs(spec, stage, opens_row)

@@ -78,9 +78,8 @@ class Conversion:
             if name == "q" and spec.rounds_queries:
                 with when(opens_row):
                     sweep({1: "q_low"}, [Cell(x.get()) for x in past], 2)
-                sweep({0: name}, past, _TURN)
-            else:
-                sweep({0: name, 1: f"{name}_low"} if has_low else {0: name}, past, _TURN)
+            keeps_low = has_low and f"{name}_low" in spec.subtiles
+            sweep({0: name, 1: f"{name}_low"} if keeps_low else {0: name}, past, _TURN)
 
     def _past(self) -> list[Cell]:
         """The conv state as it stands when the chunk arrives."""

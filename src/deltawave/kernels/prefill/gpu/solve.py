@@ -58,14 +58,18 @@ def solve(
     qk, (kk, qq) = matrix[token, token].load(), matrix[token].starting_at(SIDE).load(2)
     step = Step.of(chunk[token], qq, kk, constant(0.0, F32), gates[0])
     write = select(chunk.has(token), step.write_scale, 0.0)
-    writes[token].store(write, mask=takes_p)
+    # Pairs take one of these from their earlier token, and L the other from its later one. In reverse, beta moves.
+    earlier, later = write, step.key_scale
+    if spec.scan == "reverse":
+        earlier, later = select(chunk.has(token), later, 0.0), earlier
+    writes[token].store(earlier, mask=takes_p)
     if is_gdn:
         decays[token].store(select(chunk.has(token), gate.decay_of(chunk[token], *gates[1:]), 1.0), mask=takes_p)
     wave_barrier()
 
     if spec.registers.min_waves:  # Registers are short, so the writes leave theirs before the decays come.
         row = pin(row * writes.load(CHUNK))
-    scale, to_end = select(takes_p, step.output_scale, step.key_scale), constant(1.0, F32)
+    scale, to_end = select(takes_p, step.output_scale, later), constant(1.0, F32)
     own = pin(token)  # Or the 32 numbers that follow from it would hold registers from chunk to chunk.
     unit = concat(select(own == j, 1.0, 0.0) for j in range(CHUNK))
     if is_gdn:
@@ -81,7 +85,9 @@ def solve(
     wave_barrier()
 
     # x (I + L) = p, from the last column to the first. Every lane reads the same row of L.
-    x = list(select(takes_p, row, unit * (write * to_end)))
+    if spec.scan == "forward":
+        stage.scales[2, token].store(earlier * to_end, mask=takes_l)
+    x = list(select(takes_p, row, unit if spec.scan == "forward" else unit * (earlier * to_end)))
     for i in range(SIDE - 1, 0, -1):
         l_row = matrix[i].load(math.ceil(i / 4) * 4)
         x[:i] = [fma(-x[i], l_row[j], x[j]) for j in range(i)]

@@ -8,8 +8,8 @@ from deltawave.compiler.tensor import Tensor
 from deltawave.compiler.values import Index, Mask, Value, as_value, concat, select
 from deltawave.kernels.prefill.spec import CHUNK, ChunkSpec
 
-_SPARE = {"k": "w", "q": "w_low"}
-"""KDA's q and k may be f32 until they are decayed. Half of each run then lies in a subtile that is yet to be filled."""
+_SPARE = {"k": 2, "q": 1}
+"""KDA's q and k may be f32 until they are decayed. Half of each run then lies in one of the last two subtiles."""
 
 
 class Stage:
@@ -20,8 +20,8 @@ class Stage:
         self.keys = SharedTile.shared("keys", count, len(spec.subtiles), spec.blocks)(number)
         self.solved = SharedTile.shared("solved", count, 2, 1)(number)
         """T above M, and their high parts left of their low ones."""
-        self.scales = Tensor.shared("scales", F32, count, 2, CHUNK)[number]
-        """What each token's q, and then its k, has yet to be multiplied by."""
+        self.scales = Tensor.shared("scales", F32, count, spec.stage_scales, CHUNK)[number]
+        """What each token's q, and then its k, has yet to be multiplied by; in a forward scan, then its row of T."""
         self.decay = Tensor.shared("decay", F32, count, spec.stage_decays)[number]
         self.tokens = Tensor.shared("tokens", I32, count, 2)[number]
         """For the epilogue: the chunk's first token, and the end of its segment."""
@@ -44,7 +44,7 @@ class Stage:
         tile, subtile = (self.keys, spec.subtiles_of(name)[0]) if name in spec.subtiles else (self.first_low, 0)
         token = as_value(token, I32)
         if dtype is F32:
-            spare = select(as_value(within, I32) < RUN // 2, subtile, spec.subtiles_of(_SPARE[name])[0])
+            spare = select(as_value(within, I32) < RUN // 2, subtile, len(spec.subtiles) - _SPARE[name])
             return tile.run(spare, token, channel // BLOCK, channel % BLOCK // RUN).starting_at(within % 4 * 2)
         return tile.run(subtile, token, channel // BLOCK, channel % BLOCK // RUN).starting_at(within)
 

@@ -10,7 +10,7 @@ from deltawave.compiler.maths import exp2, fma
 from deltawave.compiler.tensor import Tensor
 from deltawave.compiler.trace import current
 from deltawave.compiler.values import Index, Value, as_value, constant, select
-from deltawave.kernels.backward.scratch import CHUNK, Factors
+from deltawave.kernels.backward.general.scratch import CHUNK, Factors
 from deltawave.kernels.backward.workgroup import Line, Term, each_line, each_run, product
 from deltawave.kernels.layer import gate
 from deltawave.kernels.layer.chunk import Chunk

@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-import itertools
-import operator
-from collections.abc import Sequence
-
-from deltawave.compiler.ir import F32
 from deltawave.compiler.maths import fma
-from deltawave.compiler.values import Index, Value, constant
-from deltawave.kernels.backward.scratch import CHUNK, Factors, Gradients
-from deltawave.kernels.backward.sweep import across_chunk, load_decays, load_runs
+from deltawave.compiler.values import Index, Value
+from deltawave.kernels.backward.decays import DecayedGradients, through_decays
+from deltawave.kernels.backward.general.scratch import CHUNK, Factors, Gradients
+from deltawave.kernels.backward.general.sweep import across_chunk, load_decays, load_runs
 from deltawave.kernels.backward.workgroup import Line, Term, each_line, each_run, product, store_dots
 from deltawave.kernels.layer.request import Request
 
@@ -51,25 +47,15 @@ def _through_solve(request: Request, x: Factors, d: Gradients) -> None:
 
 
 def _through_decays(request: Request, x: Factors, d: Gradients, start: Index, width: int) -> None:
-    """Each key decays through the later tokens, meeting their q and k on its way. So does the state, from 1."""
     q, k = load_runs(x.q, start, width), load_runs(x.k, start, width)
     decays = load_decays(request, x.decays, start, width)
-    d_q, d_k, d_g = ([constant(0.0, F32, width)] * CHUNK for _ in range(3))
 
-    def follow(first: int, origin: Value, d_with_q: Sequence[Value], d_with_k: Sequence[Value], d_end: Value) -> Value:
-        """The gradient of `origin`, which meets the tokens from `first`."""
-        decayed, d_decayed = list(itertools.accumulate(decays[first:], operator.mul, initial=origin))[1:], d_end
-        for i, y, with_q, with_k in reversed(list(zip(range(first, CHUNK), decayed, d_with_q, d_with_k, strict=True))):
-            d_decayed = fma(with_q, q[i], fma(with_k, k[i], d_decayed))
-            d_q[i], d_k[i], d_g[i] = fma(with_q, y, d_q[i]), fma(with_k, y, d_k[i]), fma(d_decayed, y, d_g[i])
-            d_decayed = d_decayed * decays[i]
-        return d_decayed
+    def of_key(j: int) -> tuple[list[Value], list[Value], Value]:
+        d_qk, d_kk = ([m[i, j].load() for i in range(first, CHUNK)] for m, first in ((d.qk, j), (d.kk, j + 1)))
+        return d_qk, d_kk, d.k_to_end[j].starting_at(start).load(width)
 
-    d_chunk_decay = d.chunk_decay[0].starting_at(start).load(width)
-    follow(0, constant(1.0, F32), load_runs(d.q, start, width), load_runs(d.k, start, width), d_chunk_decay)
-    for j in range(CHUNK):
-        own, (d_qk, d_kk) = d.qk[j, j].load(), ([m[i, j].load() for i in range(j + 1, CHUNK)] for m in (d.qk, d.kk))
-        d_key = follow(j + 1, k[j], d_qk, d_kk, d.k_to_end[j].starting_at(start).load(width))
-        finished = fma(own, k[j], d_q[j]), fma(own, q[j], d_k[j] + d_key), d_g[j]
+    from_start = load_runs(d.q, start, width), load_runs(d.k, start, width)
+    decayed = DecayedGradients(*from_start, d.chunk_decay[0].starting_at(start).load(width), of_key)
+    for j, finished in enumerate(through_decays(q, k, decays, decayed)):
         for matrix, gradient in zip((d.q, d.k, d.k_to_end), finished, strict=True):
             matrix[j].starting_at(start).store(gradient)

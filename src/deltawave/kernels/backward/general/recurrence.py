@@ -14,10 +14,10 @@ from deltawave.compiler.targets import Target
 from deltawave.compiler.tensor import Tensor
 from deltawave.compiler.trace import Trace
 from deltawave.compiler.values import as_value, constant, count_argument, select
-from deltawave.kernels.backward import sweep, tokens
+from deltawave.kernels.backward.general import sweep, tokens
+from deltawave.kernels.backward.general.reverse import retreat
+from deltawave.kernels.backward.general.scratch import CHUNK, SEGMENT, Gradients, Layout
 from deltawave.kernels.backward.operands import PARTIALS
-from deltawave.kernels.backward.reverse import retreat
-from deltawave.kernels.backward.scratch import CHUNK, SEGMENT, Gradients, Layout
 from deltawave.kernels.backward.workgroup import each, each_run, threads, vector_width
 from deltawave.kernels.layer.arguments import Head, LayerArguments
 from deltawave.kernels.layer.chunk import Chunk

@@ -1,0 +1,32 @@
+"""The launches and the workspace of the backward pass in f32."""
+
+from __future__ import annotations
+
+import functools
+import os
+
+from deltawave.compiler.ir import F32
+from deltawave.compiler.targets import Target
+from deltawave.kernels.backward.general.recurrence import recurrence_kernel
+from deltawave.kernels.backward.general.scratch import SEGMENT, Layout
+from deltawave.kernels.backward.last_passes import LastPasses
+from deltawave.kernels.formula import ROWS, Formula
+from deltawave.kernels.layer.signature import LayerSignature
+from deltawave.kernels.plan import Launch, Plan, Scalars, Scratch, Variant
+
+
+def plan(signature: LayerSignature, target: Target, processors: int) -> Plan:
+    return Plan({0: functools.partial(_variant, signature, target, processors)})
+
+
+def _variant(signature: LayerSignature, target: Target, processors: int) -> Variant:
+    request, most = signature.request, processors if target.is_gpu else os.cpu_count() or 1
+    heads, workgroups = request.value_heads, Formula.of("workgroups")
+    last = LastPasses(signature, target, request.group, {"A_log": ROWS, "dt_bias": ROWS, "norm_weight": ROWS * heads})
+    workspace = last.workspace | {
+        "scratch": Scratch(F32, workgroups, (Layout(request, target).size,)),
+        "checkpoints": Scratch(F32, signature.stretches(SEGMENT), (heads, request.key_dim, request.value_dim)),
+    }
+    kernel = recurrence_kernel(signature.for_any_length(workspace).wired(last.direct), target)
+    scalars: Scalars = {"workgroups": lambda rows, tokens: min(rows * heads, most), **last.scalars}
+    return Variant([Launch(kernel, workgroups), *last.launches], workspace, scalars)

@@ -1,0 +1,31 @@
+"""The terms that the stretch kernel leaves of the gradients of the gate's weights."""
+
+from __future__ import annotations
+
+from deltawave.compiler.control import loop, thread_id
+from deltawave.compiler.tensor import Tensor
+from deltawave.compiler.trace import current
+from deltawave.compiler.values import Index, Value
+from deltawave.kernels.backward.matrix.lane import waves
+from deltawave.kernels.backward.operands import PARTIALS
+from deltawave.kernels.layer.arguments import Head, LayerArguments
+from deltawave.kernels.layer.request import Request
+
+
+def terms_per_stretch(request: Request) -> int:
+    """Each is one wave's sum."""
+    return 1 if request.kind == "gdn" else waves(request)
+
+
+def terms(args: LayerArguments, name: str, stretch: Value, number: Index = 0) -> Tensor:
+    """One of a stretch's, for each element of a weight."""
+    return args[PARTIALS[name]][stretch * terms_per_stretch(args.request) + number]
+
+
+def clear_terms(key_head: Head, stretch: Value) -> None:
+    """Those of a stretch without tokens."""
+    args, request, lanes = key_head.args, key_head.args.request, current().target.wave_size
+    for name, size in (("A_log", request.group), ("dt_bias", request.group * request.decays)):
+        if name in args:
+            with loop(0, terms_per_stretch(request)) as number, loop(thread_id(), size, waves(request) * lanes) as i:
+                terms(args, name, stretch, number)[key_head.key_head * size + i].store(0.0)
