@@ -1,6 +1,7 @@
 """What the backward pass compiles, and what it takes of a GPU."""
 
 import pytest
+import torch
 
 from deltawave.compiler.targets import GPU_TARGETS
 from deltawave.export.resources import resources
@@ -16,7 +17,8 @@ from support.training import gradients, make_training
 @pytest.mark.parametrize("inputs", [F32, BF16], ids=str)
 @pytest.mark.grid
 def test_no_length_or_batch_size_compiles_again(hardware, inputs, monkeypatch):
-    with running_on(runtime := fresh(hardware)):
+    # A GPU's backward pass would otherwise run in another thread, and so on another runtime.
+    with running_on(runtime := fresh(hardware)), torch.autograd.set_multithreading_enabled(False):
         gradients(make_training(runtime, 20, rows=2, inputs=inputs, conv=4, norm="silu"))
         monkeypatch.setattr(runtime, "_load", lambda kernel: pytest.fail(f"{kernel.name} was compiled"))
         for rows, tokens in ((1, 1), (5, 300), (1, 17), (70, 3)):

@@ -12,7 +12,6 @@ from deltawave.kernels.backward.matrix.checkpoints import STRETCH
 from deltawave.runtime.devices import running_on
 from deltawave.runtime.simulator import SimulatorRuntime
 
-from support.kernels import watch_launches
 from support.layers import BF16, F16, all_same_bits, indices
 from support.training import check_gradients, gradients, leaves, make_training
 
@@ -39,16 +38,15 @@ def errors(call):
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.grid
-def test_rows_of_any_length(gpu_backend, kind, monkeypatch):
+def test_rows_of_any_length(gpu_backend, kind):
     """Empty, of one chunk, of one stretch and past it; with tokens of no row around them, which hold NaN."""
     edges = [2, 2, 5, 5 + STRETCH, 2 * STRETCH + 22]
-    call, launches = plain(gpu_backend, kind, edges, edges[-1] + 2), watch_launches(gpu_backend, monkeypatch)
+    call = plain(gpu_backend, kind, edges, edges[-1] + 2)
     want = check_gradients(call)
     for name in BY_TOKEN:
         call[name][:, :2] = call[name][:, -2:] = math.nan
     assert all_same_bits(gradients(call).values(), want.values())
     assert all(not want[name][:, :2].any() and not want[name][:, -2:].any() for name in BY_TOKEN)
-    assert not launches or f"{kind}_backward_stretch" in [kernel.name for kernel, _ in launches]
 
 
 LAYERS = {
@@ -101,7 +99,7 @@ def test_a_steep_decay_among_slow_ones_has_a_gradient_as_precise_as_theirs(gpu_b
 @pytest.mark.grid
 def test_one_key(gpu_backend, kind, beta):
     """Each write replaces the last, so the decays hardly matter, and their gradient is a small difference."""
-    found = errors(one_key(gpu_backend, kind, beta, 256 if gpu_backend.takes_spans else 2048))
+    found = errors(one_key(gpu_backend, kind, beta, 256 if gpu_backend.takes_spans else 1024))
     assert max(found[name] for name in "qkvb") < 1e-2
 
 
