@@ -90,18 +90,21 @@ def test_trainer_with_packed_rows(hardware, tmp_path, lora):
         assert model.device.type == torch.device(hardware.device).type
         return torch.tensor([[x["loss"], x["grad_norm"]] for x in trainer.state.log_history[:3]])
 
-    ours = train(dw.patch(small_model("qwen3_5")), transformers.DataCollatorWithFlattening())
+    ours = train(dw.patch(small_model("qwen3_5", hardware.device)), transformers.DataCollatorWithFlattening())
     torch.testing.assert_close(ours, train(small_model("qwen3_5"), padded), rtol=1e-3, atol=0)
     assert ours[-1, 0] < ours[0, 0]
 
 
 def test_autocast(hardware):
+    """Of one layer: through the whole of so small a model, transformers' own gradients are off by a fifth."""
     models = dw.patch(small_model("qwen3_5", hardware.device)), small_model("qwen3_5", hardware.device)
-    for model in models:
-        with torch.autocast(model.device.type, torch.bfloat16, enabled=model is models[0]):
-            loss = model(**prompts(hardware.device)).logits.float().square().mean()
-        loss.backward()
-    close(*(torch.cat([x.grad.flatten() for x in model.parameters()]) for model in models), 0.2)
+    ours, theirs = (linear_layers(model)[0] for model in models)
+    x, d_out = torch.randn(2, 3, 40, 32).to(hardware.device)
+    with torch.autocast(x.device.type, torch.bfloat16):
+        out = ours(x)
+    assert out.dtype is torch.bfloat16
+    out.backward(d_out), theirs(x).backward(d_out)
+    close(*(torch.cat([x.grad.flatten() for x in layer.parameters()]) for layer in (ours, theirs)), 5e-2)
 
 
 @pytest.mark.slow
