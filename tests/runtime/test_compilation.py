@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 import weakref
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import replace
 from pathlib import Path
 
@@ -222,3 +222,21 @@ def test_a_known_call_allocates_its_output_and_nothing_else(cpu):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
         out = dw.decode(**call)
     assert sum(max(0, event.self_cpu_memory_usage) for event in profile.events()) == out.nbytes
+
+
+@pytest.mark.parametrize("python", ["works", "is missing", "is another program"])
+def test_a_kernel_that_finds_llvm_busy_gets_the_same_code_elsewhere(monkeypatch, tmp_path, python):
+    kernel, started, run = store_kernel(), [], subprocess.run
+    want = codegen.compile_kernel(kernel)
+    names = {"works": sys.executable, "is missing": tmp_path / "python3", "is another program": tmp_path / "server"}
+    monkeypatch.setattr(sys, "executable", str(names[python]))
+    monkeypatch.setattr(subprocess, "run", lambda *args, **kwargs: started.append(args) or run(*args, **kwargs))
+    monkeypatch.setattr(codegen, "usable_cores", lambda: 8)
+    monkeypatch.setattr(codegen, "_LONG_TEXT", 0)
+    with ThreadPoolExecutor(1) as thread:
+        with codegen._lock:
+            compiled = thread.submit(codegen.compile_kernel, kernel)
+            done, _ = wait([compiled], timeout=60 if python == "works" else 0.5)
+        assert compiled.result() == want
+    assert bool(done) == (python == "works")
+    assert bool(started) == (python != "is another program")

@@ -2,8 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import os
+import pickle
+import subprocess
+import sys
 import threading
+from pathlib import Path
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -15,10 +21,15 @@ from deltawave.compiler.ir import Kernel
 from deltawave.compiler.lowering import Lowering
 from deltawave.compiler.nvptx.lowering import NvptxLowering
 from deltawave.compiler.targets import Target, cpu_target
+from deltawave.processes import usable_cores
 
 LLVM_VERSION: tuple[int, ...] = llvm.llvm_version_info
 
 _LOWERINGS: dict[str, type[Lowering]] = {"nvidia": NvptxLowering, "amd": AmdgpuLowering, "cpu": CpuLowering}
+_LONG_TEXT = 500_000
+"""LLVM takes several times as long over so much IR as Python takes to start."""
+_START = b"\0code\0"
+"""Before it, a site's own start-up may have printed anything."""
 _lock = threading.Lock()  # LLVM's global context serves one thread at a time.
 _lowering = threading.Lock()  # In turn, so that LLVM and the driver can start on one kernel while the next is lowered.
 _engines: list[Any] = []  # An engine owns its code, which may be running in any thread until the process ends.
@@ -39,16 +50,35 @@ def compile_kernel(kernel: Kernel, *, assembly: bool = False) -> bytes:
     """What the target's runtime loads: PTX, a linked code object or a relocatable one (its text, with `assembly`)."""
     with _lowering:
         text = llvm_ir(kernel)
+    target, is_nvidia = kernel.target, kernel.target.family == "nvidia"
+    is_worth_a_process = _lock.locked() and len(text) > _LONG_TEXT and usable_cores() > 2
+    code = _in_another_process(text, target, assembly or is_nvidia) if is_worth_a_process else None
+    code = code or _generate(text, target, assembly or is_nvidia)
+    return code_object.link(code) if target.family == "amd" and not assembly else code
+
+
+def _generate(text: str, target: Target, as_text: bool) -> bytes:
     with _lock:
-        machine, data_layout, options = _back_end(kernel.target)
+        machine, data_layout, options = _back_end(target)
         module = llvm.parse_assembly(text)
         module.data_layout = data_layout
         module.verify()
         passes = llvm.create_pass_builder(machine, options)
         passes.getModulePassManager().run(module, passes)
-        as_text = assembly or kernel.target.family == "nvidia"
         code: bytes = machine.emit_assembly(module).encode() if as_text else machine.emit_object(module)
-    return code_object.link(code) if kernel.target.family == "amd" and not as_text else code
+    return code
+
+
+def _in_another_process(*arguments: Any) -> bytes | None:
+    """`_generate`, since llvmlite serves one thread at a time. None if that fails, for this process to say why."""
+    if not Path(sys.executable or "").name.startswith("python"):  # A program that embeds it would start again.
+        return None
+    command = [sys.executable, "-P", "-m", __name__]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
+    with contextlib.suppress(OSError, subprocess.CalledProcessError):
+        done = subprocess.run(command, input=pickle.dumps(arguments), env=environment, capture_output=True, check=True)
+        return done.stdout.partition(_START)[2]
+    return None
 
 
 def load_host_function(code: bytes, name: str) -> int:
@@ -95,3 +125,7 @@ def _machine(target: Target) -> Any:
 def _initialise() -> None:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
+
+
+if __name__ == "__main__":
+    sys.stdout.buffer.write(_START + _generate(*pickle.load(sys.stdin.buffer)))
