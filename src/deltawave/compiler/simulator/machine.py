@@ -332,8 +332,8 @@ class _Workgroups:
             self.clocks.init(name, lanes[lane, 0] // 32)
 
     def _mbarrier_arrive(self, op: Op, offset: Array, mask: Array) -> None:
-        self._require_together(32, "an arrival at an mbarrier")
-        for name, lane in self._mbarriers(op, offset, self.running & (self.threads % 32 == 0)):
+        self._require_together(32, "an arrival at an mbarrier", arriving := self.running & mask[:, 0])
+        for name, lane in self._mbarriers(op, offset, arriving & (self.threads % 32 == 0)):
             self.clocks.arrive(name, lane // 32)
 
     def _mbarrier_wait(self, op: Op, offset: Array, mask: Array, parity: Array) -> Running:

@@ -7,8 +7,8 @@ With the l2norm and the scale left out:
     P[i, j] = q_i . (d(i, j) k_j), for j <= i       O = (d(i, -1) q_i) S + P U
                                                     S <- d(15, -1) S + (d(15, j) k_j)^T U
 
-The gradients are these lines in reverse. Decays are never divided, and each term of a log decay's gradient has
-that decay as a factor, so nothing cancels however steep it is.
+The gradients are these lines in reverse. Each term of a log decay's gradient has that decay as a factor, so nothing
+cancels however steep it is.
 
 `matrix` is the schedule for a GPU's matrix instructions. `general` takes what that cannot, in f32.
 """

@@ -14,11 +14,10 @@ from deltawave.compiler.targets import Target
 from deltawave.compiler.trace import Trace, current
 from deltawave.compiler.values import Index, Mask, Value, as_value, constant, select
 from deltawave.kernels.backward import slopes
-from deltawave.kernels.backward.general.sweep import slide_in
 from deltawave.kernels.backward.operands import PARTIALS, SHARES
 from deltawave.kernels.backward.workgroup import thread, threads, vector_width
 from deltawave.kernels.layer.arguments import Head, LayerArguments
-from deltawave.kernels.layer.conv import Filter, History, channel_groups, each_part, store_conv_state
+from deltawave.kernels.layer.conv import Filter, History, channel_groups, each_part, slide_in, store_conv_state
 from deltawave.kernels.layer.request import Request
 from deltawave.kernels.layer.rows import Row, locate_stretch
 from deltawave.kernels.layer.signature import LayerSignature

@@ -15,8 +15,8 @@ from deltawave.kernels.layer.arguments import LayerArguments
 from deltawave.kernels.layer.rows import locate_stretch
 from deltawave.kernels.layer.signature import LayerSignature
 
-STRETCH = 16
-"""A workgroup's tokens."""
+TOKENS = 16
+"""A workgroup's."""
 
 
 @functools.cache
@@ -30,9 +30,9 @@ def gaps_kernel(signature: LayerSignature, target: Target) -> Kernel:
         args = LayerArguments(signature)
         pdl_launch_dependents()
         pdl_wait()
-        _, row, first = locate_stretch(args, group_id(), STRETCH)
+        _, row, first = locate_stretch(args, group_id(), TOKENS)
         is_gap = (first >= row.first_token) & ~row.live
-        with loop(first, select(is_gap, minimum(first + STRETCH, row.stop_token), first)) as token:
+        with loop(first, select(is_gap, minimum(first + TOKENS, row.stop_token), first)) as token:
             for name in (name for name in sizes if name in args):
                 with loop(thread(), sizes[name], threads(target)) as i:
                     args[name][0, token].flattened[i].store(0.0)

@@ -37,4 +37,4 @@ class LastPasses:
         if groups := weight_groups(signature, target):
             self.launches.append(Launch(weights_kernel(own, target), Formula.of(groups)))
         if signature.tokens == "ragged":
-            self.launches.append(Launch(gaps.gaps_kernel(own, target), signature.stretches(gaps.STRETCH)))
+            self.launches.append(Launch(gaps.gaps_kernel(own, target), signature.stretches(gaps.TOKENS)))

@@ -119,6 +119,14 @@ def slide(past: Sequence[Value], seen: Value, earlier: Callable[[int, Value], Va
     return window
 
 
+def slide_in(past: list[Cell], newest: Value) -> list[Value]:
+    """The window that ends with `newest`, whose oldest value then leaves `past`."""
+    window = [*(cell.get() for cell in past), newest]
+    for cell, value in zip(past, window[1:], strict=True):
+        cell.set(value)
+    return window
+
+
 def first_channel(head: Head, name: str) -> Index:
     """Where a head's q, k or v lies among the conv's channels."""
     request = head.args.request

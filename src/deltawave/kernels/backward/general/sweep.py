@@ -14,7 +14,7 @@ from deltawave.kernels.backward.general.scratch import CHUNK, Factors
 from deltawave.kernels.backward.workgroup import Line, Term, each_line, each_run, product
 from deltawave.kernels.layer import gate
 from deltawave.kernels.layer.chunk import Chunk
-from deltawave.kernels.layer.conv import Filter, History
+from deltawave.kernels.layer.conv import Filter, History, slide_in
 from deltawave.kernels.layer.recurrence import inverse_length
 from deltawave.kernels.layer.request import Request
 from deltawave.kernels.layer.rows import Row
@@ -109,14 +109,6 @@ def _stage(chunk: Chunk, row: Row, name: str, matrix: Tensor) -> None:
             if args.request.conv:
                 value = convolve(slide_in(past, value))
             matrix[i].starting_at(start).store(select(chunk.has(i), value, 0.0))
-
-
-def slide_in(past: list[Cell], newest: Value) -> list[Value]:
-    """The window that ends with `newest`, whose oldest value then leaves `past`."""
-    window = [*(cell.get() for cell in past), newest]
-    for cell, value in zip(past, window[1:], strict=True):
-        cell.set(value)
-    return window
 
 
 def _decay_from_start(request: Request, x: Factors) -> None:

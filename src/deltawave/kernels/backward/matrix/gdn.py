@@ -16,7 +16,7 @@ from deltawave.kernels.backward.matrix import products
 from deltawave.kernels.backward.matrix.checkpoints import STRETCH
 from deltawave.kernels.backward.matrix.gdn_decays import Decays
 from deltawave.kernels.backward.matrix.keys import Keys
-from deltawave.kernels.backward.matrix.lane import QUARTET, TILES, Lane, Stretch, as_tiles, by_token, times, waves
+from deltawave.kernels.backward.matrix.lane import QUARTET, TILES, Lane, Stretch, as_tiles, columns_of, times, waves
 from deltawave.kernels.backward.matrix.memory import key_halves, key_tile, stage
 
 _Q, _K = 0, TILES
@@ -57,9 +57,9 @@ def _pairs(lane: Lane) -> SharedTile:
 
 
 def _stage_keys(lane: Lane, keys: Keys) -> None:
-    for number, (name, subtiles) in enumerate((("q", [_Q]), ("k", list(_key_subtiles(lane))))):
+    for name, subtiles in (("q", [_Q]), ("k", list(_key_subtiles(lane)))):
         for token in keys.tokens:
-            keys.keep_scale(number, token, line := keys.load(name, token))
+            keys.keep_scale(name, token, line := keys.load(name, token))
             for start, run in keys.runs(line):
                 for subtile, half in zip(subtiles, split(run, len(subtiles)), strict=True):
                     key_tile(lane.args).store(token // SIDE + subtile, token % SIDE, start, half)
@@ -106,11 +106,11 @@ def _strip(lane: Lane, subtile: int) -> Strip:
 
 def _through_states(lane: Lane, found: products.Products, decays: Decays) -> tuple[Strip, Strip]:
     """What the checkpoints give to the gradients of q and k, and to those of the log decays."""
-    q, k = (by_token([x.take(lane.layout.hardware_order).to(F32) for x in _strip(lane, part)]) for part in (_Q, _K))
+    q, k = (columns_of([x.take(lane.layout.hardware_order).to(F32) for x in _strip(lane, part)]) for part in (_Q, _K))
     q_reads, k_reads, k_writes = (lane.scalars(x) for x in decays.factors)
-    d_q = times(by_token(found.state_d_outputs), q_reads)
-    read = times(by_token(found.state_d_updates), [-x for x in k_reads])
-    written = times(by_token(found.d_state_residuals), k_writes)
+    d_q = times(columns_of(found.state_d_outputs), q_reads)
+    read = times(columns_of(found.state_d_updates), [-x for x in k_reads])
+    written = times(columns_of(found.d_state_residuals), k_writes)
     reads = list(map(fma, d_q, q, times(read, k)))
     decays.add_tokens(sums(reads), sums(times(written, k)), found.state_d_state)
     return as_tiles(d_q), as_tiles(list(map(Value.__add__, read, written)))
@@ -127,4 +127,4 @@ def _through_pairs(lane: Lane, d_q: Strip, d_k: Strip) -> tuple[list[Value], lis
     as_later = [Product(_pairs(lane), terms(k, matrix), TILES, [total]) for matrix, total in ((_QK, d_q), (_KK, d_k))]
     as_earlier = Product(_pairs(lane), terms([q], _QK, True) + terms(k, _KK, True), TILES, transposed=True)
     (d_q,), (d_k,), (more,) = (product.result() for product in (*as_later, as_earlier))
-    return by_token(d_q), by_token(list(map(Value.__add__, d_k, more)))
+    return columns_of(d_q), columns_of(list(map(Value.__add__, d_k, more)))

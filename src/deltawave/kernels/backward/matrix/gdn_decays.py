@@ -1,7 +1,7 @@
 """A stretch's decays under GDN, and their gradients. The first wave takes the tokens, and every wave adds its terms.
 
 A log decay's gradient is the sum of all that flows through it: from the state or an earlier token, to this token, a
-later one or the next state. Nothing is subtracted.
+later one or the next state. No flow is added only to be taken away again.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ _READS, _WRITES, _PAIRS = range(3)
 
 
 class Decays:
-    """Making it sends for a and b. Barriers have to part `share_betas`, `share_factors`, the terms and `finish`."""
+    """It starts loading a and b. Barriers have to part `share_betas`, `share_factors`, the terms and `finish`."""
 
     def __init__(self, lane: Lane, keys: Keys) -> None:
         self._lane, self._keys, count = lane, keys, STRETCH // current().target.wave_size

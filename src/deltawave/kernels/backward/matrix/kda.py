@@ -28,7 +28,7 @@ from deltawave.kernels.backward.matrix import gates, products
 from deltawave.kernels.backward.matrix.checkpoints import STRETCH
 from deltawave.kernels.backward.matrix.kda_pairs import KK, QK, Pairs
 from deltawave.kernels.backward.matrix.keys import Keys
-from deltawave.kernels.backward.matrix.lane import QUARTETS, TILES, Lane, Stretch, as_tiles, by_token, times
+from deltawave.kernels.backward.matrix.lane import QUARTETS, TILES, Lane, Stretch, as_tiles, columns_of, times
 from deltawave.kernels.backward.matrix.memory import Planes
 from deltawave.kernels.layer import gate
 
@@ -51,7 +51,7 @@ def take_head(lane: Lane, following: Callable[[], Stretch]) -> None:
         beta = gate.beta(stretch.head, b)
         betas[token].store(beta, mask=thread_id() % keys.team.size == 0)
         decays = select(stretch.has(token), gate.decay_of(stretch.head, a, *parameters), 1.0)
-        lines = q * keys.keep_scale(0, token, q), k * keys.keep_scale(1, token, k, beta), decays
+        lines = q * keys.keep_scale("q", token, q), k * keys.keep_scale("k", token, k, beta), decays
         for plane, line in enumerate(lines, keys.planes.q):
             for start, run in keys.runs(line):
                 keys.planes.line(plane, token).starting_at(start).store(run)
@@ -82,9 +82,9 @@ def _load(planes: Planes, plane: Index, lane: Lane) -> list[Value]:
 def _across_chunks(lane: Lane, found: products.Products, pairs: Pairs, planes: Planes) -> _Gradients:
     """From the stretch to its halves, and from those to the chunks."""
     spacing, own = lane.layout.column_spacing, functools.reduce(operator.mul, _load(planes, planes.decays, lane))
-    with_k = by_token([-tile for tile in found.state_d_updates])
-    d_decay = lane_sum(_total(by_token([found.state_d_state])), distances(QUARTETS, spacing))
-    d = _Gradients(by_token(found.state_d_outputs), with_k, by_token(found.d_state_residuals), d_decay)
+    with_k = columns_of([-tile for tile in found.state_d_updates])
+    d_decay = lane_sum(_total(columns_of([found.state_d_state])), distances(QUARTETS, spacing))
+    d = _Gradients(columns_of(found.state_d_outputs), with_k, columns_of(found.d_state_residuals), d_decay)
     partner = swap(own, spacing)
     is_outer = (lane.quartet == 0) | (lane.quartet == QUARTETS - 1)
     d = _cross(lane, pairs, planes, d, 2, swap(own * partner, 2 * spacing), select(is_outer, partner, 1.0))
@@ -108,7 +108,7 @@ def _cross(
     for matrix, gradients in ((QK, d.q_from_start), (KK, d.k_from_start)):
         xs = times(_load(planes, select(is_later, planes.q + matrix, planes.k), lane), factors)
         d_other.append(select(is_later, _dot(xs, gradients), _dot(xs, to_end) if matrix == QK else 0.0))
-        found = by_token(_multiply([split(tile, 2) for tile in as_tiles(xs)], pairs, matrix, distance))
+        found = columns_of(_multiply([split(tile, 2) for tile in as_tiles(xs)], pairs, matrix, distance))
         from_start.append([select(is_later, fma(y, other, z), y) for y, z in zip(gradients, found, strict=True)])
         added = (fma(y, other, z) if matrix == QK else y + z for y, z in zip(to_end, found, strict=True))
         to_end = [select(is_later, y, z) for y, z in zip(to_end, added, strict=True)]
@@ -161,7 +161,7 @@ def _store_d_a(lane: Lane, keys: Keys) -> None:
 
 
 def _pop(cell: Cell) -> Value:
-    """Its first element. The last then takes that place."""
+    """The first of its one or two elements. The last then takes that place."""
     x = cell.get()
     cell.set(x[-1])
     return x[0]

@@ -46,11 +46,12 @@ class Keys:
         """Each of a lane's after its first channel, whether or not that exists."""
         return zip((start for start, _ in self.team.runs), x.split(RUN), strict=True)
 
-    def keep_scale(self, number: int, token: Value, x: Value, factor: Value | None = None) -> Value:
-        """That of q, or else of k."""
+    def keep_scale(self, name: str, token: Value, x: Value, factor: Value | None = None) -> Value:
+        """The l2norm's, times the call's `scale` for q, and times any further factor."""
         scale = inverse_length(self._stretch.head, self.team.dot(x, x))
-        scale = scale * scalar_argument("scale", F32) if number == 0 else scale if factor is None else scale * factor
-        self.scales[number, token].store(scale, mask=thread_id() % self.team.size == 0)
+        scale = scale * scalar_argument("scale", F32) if name == "q" else scale
+        scale = scale if factor is None else scale * factor
+        self.scales["qk".index(name), token].store(scale, mask=thread_id() % self.team.size == 0)
         return scale
 
     def add(self, lane: Lane, d_q: Sequence[Value], d_k: Sequence[Value], row: Index = 0) -> None:

@@ -63,7 +63,7 @@ class Lane:
         return [x for start in starts for x in vector.starting_at(start).load(QUARTET)]
 
 
-def by_token(tiles: Sequence[Value]) -> list[Value]:
+def columns_of(tiles: Sequence[Value]) -> list[Value]:
     return [tile[j::QUARTET] for tile in tiles for j in range(QUARTET)]
 
 

@@ -22,7 +22,7 @@ from deltawave.kernels.plan import Scratch
 from deltawave.kernels.prefill.spec import CHUNK
 
 _SMALL_BYTES = {"gdn": 3 << 10, "kda": 10 << 10}
-"""Of the tensors that are always shared, but for the stages."""
+"""Of the tensors that are always shared, but for the stages. Tracing fails if they outgrow it."""
 
 
 def staged(request: Request) -> tuple[str, ...]:

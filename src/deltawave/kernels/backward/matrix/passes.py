@@ -71,14 +71,14 @@ def _workspace(
     request, convolved = signature.request, prefill.convolved(signature, spec.route)
     aliases = last.direct | {name: x for name, x in CONVOLVED.items() if x in convolved}
     aliases |= {"d_raw": "raw", "d_raw_low": "raw_low"} if request.norm else {"d_raw": "d_out"}
-    by_token = ["residuals", "residuals_low", "d_updates_low", *["raw", "raw_low"] * request.norm]
+    like_v = ["residuals", "residuals_low", "d_updates_low", *["raw", "raw_low"] * request.norm]
     if signature.type_of("v") is BF16:  # The gradient of v then takes its place.
         aliases["d_updates"] = aliases.get(SHARES["v"], SHARES["v"])
     else:
-        by_token.append("d_updates")
+        like_v.append("d_updates")
     workspace = last.workspace | convolved | memory.workspace(signature, spec.target)
     workspace |= dict.fromkeys(("states", "d_states"), checkpoints.workspace(signature))
-    workspace |= dict.fromkeys(by_token, signature.by_token("v", BF16))
+    workspace |= dict.fromkeys(like_v, signature.by_token("v", BF16))
     if len(spec.route.precisions) > 1:
         workspace |= dict.fromkeys(("redo", "redo_reverse"), Scratch(I32, signature.grid_rows, (request.value_heads,)))
     return workspace, aliases

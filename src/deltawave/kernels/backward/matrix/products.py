@@ -20,7 +20,7 @@ from deltawave.kernels.backward.operands import SHARES
 from deltawave.kernels.prefill.spec import LINE_BYTES
 
 _D_OUTPUTS, _D_UPDATES, _RESIDUALS, _D_UPDATES_LOW, _RESIDUALS_LOW, _D_OUTPUTS_LOW = range(0, 6 * TILES, TILES)
-"""Subtiles of a stage."""
+"""Subtiles of a stage, in the order of `staged`."""
 _CHECKPOINTS = "states", "d_states"
 
 
@@ -39,7 +39,7 @@ class Products(NamedTuple):
 
 
 class Blocks:
-    """Making it sends for the first block, and `open` for the second. Other work can fill the wait after each."""
+    """The constructor starts loading the first block, and `open` the second. Other work can fill each wait."""
 
     def __init__(self, lane: Lane) -> None:
         self._lane, self._count = lane, math.ceil(lane.request.value_dim / BLOCK)
@@ -79,16 +79,16 @@ class Blocks:
     def _terms(self, block: Index, state: Strip, d_state: Strip) -> list[tuple[SharedTile, list[Term]]]:
         tile, (down, columns) = stage(self._lane.request, block & 1), self._lane.pair_tiles
 
-        def times(xs: Strip, *subtiles: int) -> list[Term]:
+        def terms(xs: Strip, *subtiles: int) -> list[Term]:
             return [Term([x], subtile, number) for subtile in subtiles for number, x in enumerate(xs)]
 
         def with_residuals(*halves: int) -> list[Term]:
             high, *low = ([tile.tile(down + x, number, as_left=True) for number in range(2)] for x in halves)
-            return times(high, _RESIDUALS, _RESIDUALS_LOW) + [term for x in low for term in times(x, _RESIDUALS)]
+            return terms(high, _RESIDUALS, _RESIDUALS_LOW) + [term for x in low for term in terms(x, _RESIDUALS)]
 
         return [
-            (tile, times(state, _D_OUTPUTS)),  # The subtiles of dU follow.
-            (tile, times(d_state, _RESIDUALS)),
+            (tile, terms(state, _D_OUTPUTS)),  # The subtiles of dU follow.
+            (tile, terms(d_state, _RESIDUALS)),
             (tile.at(columns[0]), with_residuals(_D_OUTPUTS, *[_D_OUTPUTS_LOW] * self._lane.request.norm)),
             (tile.at(columns[0]), with_residuals(_D_UPDATES, _D_UPDATES_LOW)),
         ]

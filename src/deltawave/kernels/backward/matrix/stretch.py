@@ -21,6 +21,7 @@ from deltawave.kernels.layer.rows import locate_stretch
 from deltawave.kernels.layer.signature import LayerSignature
 
 _TURNS = 31
+"""With the turn that follows them, as many as a wave has lanes."""
 
 
 @functools.cache
