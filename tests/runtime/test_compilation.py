@@ -240,3 +240,27 @@ def test_a_kernel_that_finds_llvm_busy_gets_the_same_code_elsewhere(monkeypatch,
         assert compiled.result() == want
     assert bool(done) == (python == "works")
     assert bool(started) == (python != "is another program")
+
+
+@pytest.mark.parametrize("oddity", ["start-up prints", "wrapper prints", "shadowed module", "bad entry", "no folder"])
+def test_another_process_gives_the_same_code_whatever_surrounds_this_one(monkeypatch, tmp_path, oddity):
+    kernel = store_kernel()
+    arguments = codegen.llvm_ir(kernel), kernel.target, True
+    want = codegen._generate(*arguments)
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)  # A buffered `print` comes out after the code.
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", ["", *sys.path])
+    if oddity == "start-up prints":
+        Path("sitecustomize.py").write_text("print('hello')")
+        monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    elif oddity == "wrapper prints":
+        (wrapper := tmp_path / "python").write_text(f'#!/bin/sh\necho hello\n"{sys.executable}" "$@"\necho goodbye\n')
+        wrapper.chmod(0o755)
+        monkeypatch.setattr(sys, "executable", str(wrapper))
+    elif oddity == "shadowed module":
+        Path("llvmlite.py").touch()
+    elif oddity == "bad entry":
+        sys.path.append("no\0folder")
+    else:
+        tmp_path.rmdir()
+    assert codegen._in_another_process(*arguments) == want

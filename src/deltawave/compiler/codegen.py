@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import os
 import pickle
 import subprocess
 import sys
@@ -28,8 +27,17 @@ LLVM_VERSION: tuple[int, ...] = llvm.llvm_version_info
 _LOWERINGS: dict[str, type[Lowering]] = {"nvidia": NvptxLowering, "amd": AmdgpuLowering, "cpu": CpuLowering}
 _LONG_TEXT = 500_000
 """LLVM takes several times as long over so much IR as Python takes to start."""
+_CHILD = f"""
+import sys
+sys.path.append(sys.argv[1])
+import llvmlite
+sys.path.insert(-1, sys.argv[2])
+from {__name__} import _answer_parent
+_answer_parent()
+"""
+"""Its arguments are the folders of our llvmlite and our deltawave, each of which may hold a copy of the other."""
 _START = b"\0code\0"
-"""Before it, a site's own start-up may have printed anything."""
+"""A child's pickled answer follows it. A wrapper or a preloaded library may print before and after."""
 _lock = threading.Lock()  # LLVM's global context serves one thread at a time.
 _lowering = threading.Lock()  # In turn, so that LLVM and the driver can start on one kernel while the next is lowered.
 _engines: list[Any] = []  # An engine owns its code, which may be running in any thread until the process ends.
@@ -73,12 +81,18 @@ def _in_another_process(*arguments: Any) -> bytes | None:
     """`_generate`, since llvmlite serves one thread at a time. None if that fails, for this process to say why."""
     if not Path(sys.executable or "").name.startswith("python"):  # A program that embeds it would start again.
         return None
-    command = [sys.executable, "-P", "-m", __name__]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path))}
-    with contextlib.suppress(OSError, subprocess.CalledProcessError):
-        done = subprocess.run(command, input=pickle.dumps(arguments), env=environment, capture_output=True, check=True)
-        return done.stdout.partition(_START)[2]
+    folders = [Path(file).parents[2] for file in (llvm.__file__, __file__)]
+    # Isolated, since `sys.path` and the working folder may by now lead to other modules than this process imported.
+    command = [sys.executable, "-I", "-S", "-B", "-c", _CHILD, *map(str, folders)]
+    with contextlib.suppress(OSError, subprocess.CalledProcessError, EOFError, pickle.UnpicklingError):
+        done = subprocess.run(command, input=pickle.dumps(arguments), capture_output=True, check=True)
+        code: bytes = pickle.loads(done.stdout.partition(_START)[2])
+        return code
     return None
+
+
+def _answer_parent() -> None:
+    sys.stdout.buffer.write(_START + pickle.dumps(_generate(*pickle.load(sys.stdin.buffer))))
 
 
 def load_host_function(code: bytes, name: str) -> int:
@@ -125,7 +139,3 @@ def _machine(target: Target) -> Any:
 def _initialise() -> None:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-
-
-if __name__ == "__main__":
-    sys.stdout.buffer.write(_START + _generate(*pickle.load(sys.stdin.buffer)))
