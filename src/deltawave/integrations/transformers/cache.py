@@ -14,7 +14,14 @@ import torch
 from torch import Tensor
 
 from deltawave.integrations.transformers.families import Projected
-from deltawave.integrations.transformers.journalled import Loan, borrow, count, expect_drafts, loan_for_drafts, loan_of
+from deltawave.integrations.transformers.journalled import (
+    Loan,
+    add_length,
+    borrow,
+    expect_drafts,
+    loan_for_drafts,
+    loan_of,
+)
 from deltawave.ops.decode import decode, run_decode
 from deltawave.ops.operation import Arguments
 from deltawave.ops.parts import Conv, Norm, Snapshots
@@ -52,7 +59,7 @@ def advance(inputs: Projected, weight: Tensor, bias: Tensor | None, norm: Norm |
         conv_state, state = entry.conv_states[0], entry.recurrent_states[0]
         if is_first:  # A compiled step would replay the write, in Python, after each launch.
             entry.has_previous_state[0] = True
-        count(entry, tokens)
+        add_length(entry, tokens)
     conv = Conv(conv_state[..., 1 - width :], weight, bias)
     out = (decode if tokens == 1 else prefill)(q, k, v, a, b, state.mT, gate=gate, conv=conv, norm=norm)
     if entry is not None and (is_new or tokens > 1) and is_eager:
@@ -109,7 +116,7 @@ def _advance_journalled(
     # Not the journal's own views: as a CUDA graph's input, its conv state would be misaligned, and so not static.
     conv, state = Conv(loan.conv_states[0][..., 1 - weight.shape[1] :], weight, bias), loan.recurrent_states[0]
     out = decode(q, k, v, a, b, state.mT, gate=gate, conv=conv, norm=norm, journal=loan.journal)
-    count(entry, q.shape[1])
+    add_length(entry, q.shape[1])
     return out
 
 

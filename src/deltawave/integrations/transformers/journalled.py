@@ -26,6 +26,7 @@ LEAST_BYTES = 32 << 20
 """Of one layer's states: the least at which a journal has been measured to pay."""
 DRAFT_DEPTH = 32
 """The most tokens of a pass that checks drafts. An assistant model drafts up to 20 by default."""
+_STEP_DEPTH = 16
 _LOAN = "_deltawave_loan"
 
 
@@ -115,8 +116,8 @@ def expect_drafts(entry: Any) -> None:
     """At the prompt of a cache that records the past. On a GPU the host bounds its passes, journal or not."""
     if (span := _span.get()) is None or _is_on_gpu(entry.recurrent_states[0]):
         return
-    is_known = type(entry).__name__ == "LinearAttentionLayer"  # One with attention in it has more to crop.
-    if is_known and hasattr(entry, "recurrent_states_history") and entry.number_of_states == 1:
+    is_only_linear = type(entry).__name__ == "LinearAttentionLayer"  # One with attention in it has more to crop.
+    if is_only_linear and hasattr(entry, "recurrent_states_history") and entry.number_of_states == 1:
         span.recording.add(entry)
 
 
@@ -137,14 +138,15 @@ def loan_for_drafts(entry: Any, inputs: Projected, width: int) -> Loan | None:
     return _lend(span, entry, inputs, width, Drafts())
 
 
-def count(entry: Any, tokens: int) -> None:
+def add_length(entry: Any, tokens: int) -> None:
+    """Older releases keep no length."""
     if hasattr(entry, "cumulative_length_linear"):
         entry.cumulative_length_linear.add_(tokens)
 
 
 def _lend(span: _Span, entry: Any, inputs: Projected, width: int, drafts: Drafts | None) -> Loan | None:
     conv_state, state = entry.conv_states[0][..., 1 - width :], entry.recurrent_states[0].mT
-    kind, depth = "kda" if inputs.a.dim() == inputs.v.dim() else "gdn", DRAFT_DEPTH if drafts else 16
+    kind, depth = "kda" if inputs.a.dim() == inputs.v.dim() else "gdn", DRAFT_DEPTH if drafts else _STEP_DEPTH
     try:
         journal = Journal(state, key_heads=inputs.q.shape[2], kind=kind, conv_state=conv_state, depth=depth)
     except ValueError:  # The heads' records do not fit in shared memory.
@@ -190,7 +192,7 @@ def _take_back(entry: Any, loan: Loan, drafts: Drafts, tokens: int) -> None:
     if tokens:
         slots = torch.arange(len(state := loan.recurrent_states[0]), device=state.device)
         loan.journal.rollback(slots, torch.full_like(slots, tokens))
-        count(entry, -tokens)
+        add_length(entry, -tokens)
     drafts.tokens, drafts.redo = 0, None
 
 

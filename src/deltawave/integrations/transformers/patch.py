@@ -117,15 +117,15 @@ def warm_up(model: nn.Module, *, assisted: bool = False) -> None:
         dtype = getattr(getattr(layer, FAMILIES[stock_class(type(layer)).__name__].norm), "weight", weight).dtype
         if recording:
             entry.activate_past_recording()
-        passes = [torch.zeros(2, tokens, layer.hidden_size, dtype=dtype, device=device) for tokens in (2, 1)]
+        prompt, drafts, token = (torch.zeros(2, n, layer.hidden_size, dtype=dtype, device=device) for n in (8, 2, 1))
         for kept in range(1 + recording):
             entry.recurrent_states_to_keep = kept
-            for x in passes:
+            for x in (drafts, token):
                 layer(x, cache)
         if has_journal:
             entry.reset()  # A journal starts only with a sequence.
             with journalled.journalling(least_bytes=0):
-                for x in (passes[0].repeat(1, 4, 1), *passes[not recording :]):  # A prompt, any drafts and a token.
+                for x in (prompt, drafts, token) if recording else (prompt, token):
                     layer(x, cache)
                     if recording and hasattr(entry, "recurrent_states_history"):
                         entry.crop(-1)
