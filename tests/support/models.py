@@ -87,7 +87,8 @@ def small_model(family, device="cpu", seed=0, dtype=torch.float32, **changes):
             weight.normal_(0, 0.5)
     with tempfile.TemporaryDirectory() as folder:
         model.save_pretrained(folder)
-        return auto.from_pretrained(folder, dtype=dtype).to(device)
+        offline = {} if device == "cpu" else {"use_kernels": False}  # On a GPU, `train()` would download kernels.
+        return auto.from_pretrained(folder, dtype=dtype, **offline).to(device)
 
 
 def linear_layers(model):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
+from types import MethodType
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torch.nn.modules import module as every_module
 from deltawave.ops.checks import FLOATS
 
 _MAKERS = "transformers.", "kernels."
+_HUBS_NORM = "kernels-community/fla", "FusedRMSNormGated.forward"
 _FUNCTIONS = (
     *("apply_mask_to_padding_states", "causal_conv1d_forward", "causal_conv1d_fn", "causal_conv1d_update", "l2norm"),
     *("torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule"),
@@ -53,7 +55,14 @@ def _is_bare(module: nn.Module) -> bool:
     )
     hooks += every_module._global_forward_hooks, every_module._global_forward_pre_hooks
     hooks += every_module._global_backward_hooks, every_module._global_backward_pre_hooks
-    return not any(map(len, hooks)) and "forward" not in module.__dict__
+    return not any(map(len, hooks)) and ("forward" not in module.__dict__ or _has_hubs_norm(module))
+
+
+def _has_hubs_norm(module: nn.Module) -> bool:
+    """On a GPU, `from_pretrained` gives each gated norm this kernel, of the same formula, without being asked."""
+    forward, repo = module.__dict__["forward"], module.__dict__.get("_kernel_repo")
+    code = getattr(forward.__func__, "__code__", None) if isinstance(forward, MethodType) else None
+    return code is not None and (getattr(repo, "_repo_id", None), code.co_qualname) == _HUBS_NORM
 
 
 def is_plain(x: Tensor) -> bool:
