@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 from dataclasses import replace
 
 import pytest
@@ -77,6 +78,13 @@ def test_a_probe_error_is_never_stored(own_table, capsys):
     assert main(["isa", "--regenerate"]) == 1
     assert "rcp.f32 on gfx90a: probe_error: out of memory" in capsys.readouterr().err
     assert table.path().read_bytes() == before
+
+
+def test_without_an_assembler_no_probe_runs(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "ziglang", None)
+    monkeypatch.setattr(probe, "probe", lambda *_: pytest.fail("a probe ran"))
+    assert main(["isa", "--check"]) == 1
+    assert "needs the assembler" in capsys.readouterr().err
 
 
 @pytest.fixture

@@ -37,6 +37,7 @@ print(machine.emit_assembly(module))
 
 def probe_all(intrinsics: Iterable[Intrinsic]) -> Findings:
     """On every target that this LLVM knows."""
+    code_object.assemble(b"", next(iter(known_targets())))  # Without an assembler, fail before any probe runs.
     with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as threads:
         jobs = {row.name: {x.name: threads.submit(probe, row, x) for x in known_targets()} for row in intrinsics}
     return {name: {target: job.result() for target, job in by_target.items()} for name, by_target in jobs.items()}
