@@ -43,6 +43,8 @@ def median_time(operation: Callable[..., torch.Tensor], each: Sequence[dict[str,
 
 
 def main() -> None:
+    if not torch.cuda.is_available():
+        raise SystemExit("this needs a GPU, and PyTorch sees none")
     print(f"{'':28}{'seen':>8}{'new':>8}")
     for operation in (dw.decode, dw.prefill):
         for fused in (False, True):

@@ -155,7 +155,8 @@ def _layers(presets: list[str] | None, gate: GateKind | None, heads: str | None,
 
 
 def _print(document: dict[str, Any], method: str, columns: Mapping[str, str]) -> None:
-    results, threads = document["results"], f", {document['threads']} threads" if "threads" in document else ""
+    results, count = document["results"], document.get("threads")
+    threads = f", {count} thread{'s' * (count > 1)}" if count else ""
     print(f"{document['operation'].capitalize()} on {document['device']}{threads}, in microseconds: {method}.")
     print("Every arm was checked.\n")
     _print_rows([_shape_cells(result) | _time_cells(result, columns) for result in results])
