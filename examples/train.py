@@ -1,4 +1,4 @@
-"""Train a small byte-level model of Qwen3.5's shape on Python's standard library, in a few minutes.
+"""Train a small byte-level model of Qwen3.5's shape on Python's standard library, in a minute or two.
 
 python examples/train.py model
 python examples/generate.py model

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import types
 
 import pytest
 import torch
@@ -23,12 +24,13 @@ class FusedRMSNormGated(nn.Module):
 
 
 @pytest.fixture(autouse=True)
-def _no_download(monkeypatch):
+def _fresh_and_offline(monkeypatch):
     def load(repo):
         if repo.layer_name != "FusedRMSNormGated":
             raise FileNotFoundError
         return FusedRMSNormGated
 
+    torch.compiler.reset()
     monkeypatch.setattr(kernels.LayerRepository, "load", load)
     monkeypatch.setattr(f"{kernels.LayerRepository.__module__}._CACHED_LAYER", {})
 
@@ -37,6 +39,10 @@ def with_hub_kernels(model):
     """Intel's GPUs have the same norm as NVIDIA's, and choosing it asks nothing of a device."""
     options = {"mode": kernels.Mode.INFERENCE, "use_fallback": kernels.KernelizeFallback.ALL}
     return kernels.kernelize(model, device="xpu", **options)
+
+
+def compiled(layer):
+    return torch.compile(layer, fullgraph=True, backend="eager")
 
 
 @torch.no_grad()
@@ -55,7 +61,6 @@ def test_the_default_one_is_fused(family):
 
 def test_it_is_fused_in_one_graph_until_the_user_wraps_it():
     want, model = output(small_model("qwen3_5")), with_hub_kernels(dw.patch(small_model("qwen3_5")))
-    compiled = functools.partial(torch.compile, fullgraph=True, backend="eager")
     close(output(model, compiled), want)
     forward = (norm := linear_layers(model)[0].norm).forward
     norm.forward = functools.wraps(forward)(lambda x, gate: 2 * forward(x, gate))
@@ -63,8 +68,36 @@ def test_it_is_fused_in_one_graph_until_the_user_wraps_it():
     close(output(model, compiled), -2 * want)
 
 
-def test_one_from_another_repository_runs():
+@pytest.mark.parametrize(
+    ("name", "source"), [("someone/norms", {"version": 1}), ("kernels-community/fla", {"revision": "a-branch"})]
+)
+def test_one_from_another_repository_or_a_branch_runs(name, source):
     want, model = output(small_model("qwen3_5")), dw.patch(small_model("qwen3_5"))
-    repo = kernels.LayerRepository("someone/norms", layer_name="FusedRMSNormGated", version=1)
+    repo = kernels.LayerRepository(name, layer_name="FusedRMSNormGated", **source)
     with kernels.use_kernel_mapping({"RMSNormGated": {"xpu": repo}}, inherit_mapping=False):
         close(output(with_hub_kernels(model)), -want)
+
+
+def take_anothers(norms, monkeypatch):
+    norms[0].forward = norms[1].forward
+
+
+def take_a_namesakes(norms, monkeypatch):
+    def forward(self, hidden_states, gate=None):
+        return gate * hidden_states
+
+    forward.__code__ = forward.__code__.replace(co_qualname="FusedRMSNormGated.forward")
+    norms[0].forward = types.MethodType(forward, norms[0])
+
+
+def name_a_local_copy(norms, monkeypatch):
+    monkeypatch.setenv("LOCAL_KERNELS", "kernels-community/fla=edited")
+
+
+@pytest.mark.parametrize("change", [take_anothers, take_a_namesakes, name_a_local_copy])
+def test_a_forward_that_only_looks_like_the_default_runs(monkeypatch, change):
+    model = with_hub_kernels(small_model("qwen3_5"))
+    change([layer.norm for layer in linear_layers(model)], monkeypatch)
+    want = output(model)
+    close(output(dw.patch(model)), want)
+    close(output(model, compiled), want)

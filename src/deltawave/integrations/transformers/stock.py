@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import sys
 from types import MethodType
 from typing import Any
@@ -14,7 +15,7 @@ from torch.nn.modules import module as every_module
 from deltawave.ops.checks import FLOATS
 
 _MAKERS = "transformers.", "kernels."
-_HUBS_NORM = "kernels-community/fla", "FusedRMSNormGated.forward"
+_HUBS_NORM = {"_repo_id": "kernels-community/fla", "layer_name": "FusedRMSNormGated", "_revision": None}
 _FUNCTIONS = (
     *("apply_mask_to_padding_states", "causal_conv1d_forward", "causal_conv1d_fn", "causal_conv1d_update", "l2norm"),
     *("torch_chunk_gated_delta_rule", "torch_recurrent_gated_delta_rule"),
@@ -60,9 +61,19 @@ def _is_bare(module: nn.Module) -> bool:
 
 def _has_hubs_norm(module: nn.Module) -> bool:
     """On a GPU, `from_pretrained` gives each gated norm this kernel, of the same formula, without being asked."""
-    forward, repo = module.__dict__["forward"], module.__dict__.get("_kernel_repo")
-    code = getattr(forward.__func__, "__code__", None) if isinstance(forward, MethodType) else None
-    return code is not None and (getattr(repo, "_repo_id", None), code.co_qualname) == _HUBS_NORM
+    forward = module.__dict__["forward"]
+    return isinstance(forward, MethodType) and forward.__self__ is module and _is_hubs_norm(forward.__func__)
+
+
+@torch.compiler.assume_constant_result
+def _is_hubs_norm(function: Any) -> bool:
+    """Whether `kernels` loaded it from a released version of that repository, and not from a branch or a folder."""
+    loaded = getattr(sys.modules.get("kernels._internals.layer.layer"), "_CACHED_LAYER", {})
+    return "LOCAL_KERNELS" not in os.environ and any(
+        kind.forward is function and getattr(function, "__globals__", {}).get("__name__") == kind.__module__
+        for repo, kind in loaded.items()
+        if vars(repo).items() >= _HUBS_NORM.items()
+    )
 
 
 def is_plain(x: Tensor) -> bool:
