@@ -61,7 +61,7 @@ def test_the_manuals_whole_examples_run(page):
 def test_the_readmes_code_runs(monkeypatch, tmp_path):
     from support.models import launches, prompts, small_model
 
-    small_model("qwen3_5").save_pretrained(tmp_path / "Qwen" / "Qwen3.5-0.8B")
+    small_model("qwen3_5").save_pretrained(tmp_path / "Qwen" / "Qwen3.5-4B")
     monkeypatch.chdir(tmp_path)
     names = {}
     for block in code_in("README.md"):
