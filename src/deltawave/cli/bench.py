@@ -16,7 +16,7 @@ import typer
 from deltawave.cli import options
 from deltawave.cli.groups import FamilyFlags
 from deltawave.cli.options import Decays, GateKind, StateLayout, StateType
-from deltawave.cli.printing import print_json, print_table, progress_bar
+from deltawave.cli.printing import counted, print_json, print_table, progress_bar
 from deltawave.compiler.ir import DType
 from deltawave.tuning.plot import claim_plot, plot
 from deltawave.tuning.shapes import (
@@ -155,8 +155,8 @@ def _layers(presets: list[str] | None, gate: GateKind | None, heads: str | None,
 
 
 def _print(document: dict[str, Any], method: str, columns: Mapping[str, str]) -> None:
-    results, count = document["results"], document.get("threads")
-    threads = f", {count} thread{'s' * (count > 1)}" if count else ""
+    results = document["results"]
+    threads = f", {counted(document['threads'], 'thread')}" if "threads" in document else ""
     print(f"{document['operation'].capitalize()} on {document['device']}{threads}, in microseconds: {method}.")
     print("Every arm was checked.\n")
     _print_rows([_shape_cells(result) | _time_cells(result, columns) for result in results])

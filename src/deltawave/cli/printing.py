@@ -27,6 +27,10 @@ def printable(text: str) -> str:
     return shown.encode(encoding, "backslashreplace").decode(encoding)
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
 def print_error(message: str) -> None:
     print("deltawave:", printable(message), file=sys.stderr)
 

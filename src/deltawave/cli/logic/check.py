@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING, Annotated, NamedTuple
 import typer
 
 from deltawave.cli import options
-from deltawave.cli.logic.common import UNREADABLE, Jobs, counted, error_entry, exit_on_error, gather
+from deltawave.cli.logic.common import UNREADABLE, Jobs, error_entry, exit_on_error, gather
 from deltawave.cli.options import path
-from deltawave.cli.printing import print_error, print_json, printable
+from deltawave.cli.printing import counted, print_error, print_json, printable
 
 if TYPE_CHECKING:
     from deltawave.logic import Difference

@@ -49,7 +49,3 @@ def exit_on_error(status: int) -> Iterator[None]:
 
 def error_entry(error: LogicError) -> dict[str, Any]:
     return {"path": error.path, "line": error.line, "cause": error.cause}
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'' if count == 1 else 's'}"
