@@ -89,12 +89,14 @@ def test_an_unknown_architecture_is_refused():
 
 PRELOADED = """
 import ctypes, os, torch, deltawave as dw
-torch.set_num_threads(2)
 x = torch.ones(64, 4, 64)
+call = x, x, x, -x[..., 0], x[..., 0], torch.ones(64, 4, 64, 64)
+torch.set_num_threads(1)
+dw.decode(*call)  # Compiling starts threads of its own, which stay listed for a moment after they are joined.
+torch.set_num_threads(2)
 (torch.ones(1 << 20) + 1).sum()
-dw.decode(x[:1, :1], x[:1, :1], x[:1, :1], x[:1, :1, 0], x[:1, :1, 0], torch.ones(1, 1, 64, 64))
 threads = {*os.listdir("/proc/self/task")}
-dw.decode(x, x, x, -x[..., 0], x[..., 0], torch.ones(64, 4, 64, 64))
+dw.decode(*call)
 print(len({*os.listdir("/proc/self/task")} - threads), hasattr(ctypes.CDLL(None), "__kmpc_fork_call"))
 """
 
