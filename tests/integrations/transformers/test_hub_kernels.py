@@ -59,6 +59,16 @@ def test_the_default_one_is_fused(family):
     close(output(dw.unpatch(model)), -want)
 
 
+def test_it_is_fused_after_train_has_chosen_the_kernels_again(hardware):
+    ours, theirs = (small_model("qwen3_5", hardware.device).train() for _ in range(2))
+    ours._kernels_device = torch.device("xpu")  # What `from_pretrained` keeps of a `device_map`.
+    dw.patch(ours.eval()).set_use_kernels(True)
+    assert "forward" in vars(linear_layers(ours.train())[0].norm)
+    for model in (ours, theirs):
+        linear_layers(model)[0](torch.ones(2, 5, 32, device=hardware.device).cumsum(1).sin()).sum().backward()
+    close(*(linear_layers(model)[0].norm.weight.grad for model in (ours, theirs)), 1e-3)
+
+
 def test_it_is_fused_in_one_graph_until_the_user_wraps_it():
     want, model = output(small_model("qwen3_5")), with_hub_kernels(dw.patch(small_model("qwen3_5")))
     close(output(model, compiled), want)

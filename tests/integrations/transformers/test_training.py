@@ -91,7 +91,7 @@ def test_trainer_with_packed_rows(hardware, tmp_path, lora):
         return torch.tensor([[x["loss"], x["grad_norm"]] for x in trainer.state.log_history[:3]])
 
     ours = train(dw.patch(small_model("qwen3_5", hardware.device)), transformers.DataCollatorWithFlattening())
-    torch.testing.assert_close(ours, train(small_model("qwen3_5"), padded), rtol=1e-3, atol=0)
+    torch.testing.assert_close(ours, train(small_model("qwen3_5", hardware.device), padded), rtol=1e-3, atol=0)
     assert ours[-1, 0] < ours[0, 0]
 
 
