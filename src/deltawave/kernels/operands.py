@@ -88,7 +88,11 @@ class OperandTable:
 
     def options_of(self, part: str) -> list[Option]:
         """Those of the part "" are the call's own."""
-        return [x for x in self.options if x.argument.rpartition(".")[0] == part]
+        return self._options_by_part[part]
+
+    @functools.cached_property
+    def _options_by_part(self) -> dict[str, list[Option]]:
+        return {part: [x for x in self.options if x.argument.rpartition(".")[0] == part] for part in ("", *self.parts)}
 
 
 def split_axis(axis: str) -> tuple[str, int]:

@@ -95,20 +95,35 @@ def _fake(*arguments: Any) -> tuple[Tensor, Tensor]:
     return _new_output(given, state := _new_state(given)), state
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: object) -> None:
-    ctx.save_for_backward(*inputs[: len(FORWARD.names)])
-    ctx.options = inputs[len(FORWARD.names) :]
-    ctx.set_materialize_grads(False)
+def _with_autograd(*arguments: Any) -> Any:
+    """`torch.library.register_autograd` copies the schema once for each argument: a third of an eager step."""
+    if torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments):
+        return _Differentiable.apply(*arguments)  # type: ignore[no-untyped-call]
+    return _below_autograd(arguments)
 
 
-def _backward(ctx: Any, d_out: Tensor | None, d_state: Tensor | None) -> tuple[Tensor | None, ...]:
-    if torch.is_grad_enabled():
-        raise Unsupported("gated_delta_rule has no second derivative; its backward needs create_graph=False")
-    given = dict(zip(_NAMES, (*ctx.saved_tensors, *ctx.options), strict=True))
-    d_out, d_state = _in_memory(d_out), _in_memory(d_state)
-    d_out = _new_output(given, _new_state(given)).zero_() if d_out is None else d_out
-    found = gradients(given | {"taps": _conv_state(given)}, d_out, d_state)
-    return tuple(found[name] if needed else None for name, needed in zip(_NAMES, ctx.needs_input_grad, strict=True))
+def _below_autograd(arguments: tuple[Any, ...]) -> Any:
+    with torch._C._AutoDispatchBelowAutograd():
+        return _operator(*arguments)
+
+
+class _Differentiable(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Any:
+        ctx.save_for_backward(*arguments[: len(FORWARD.names)])
+        ctx.options = arguments[len(FORWARD.names) :]
+        ctx.set_materialize_grads(False)
+        return _below_autograd(arguments)
+
+    @staticmethod
+    def backward(ctx: Any, d_out: Tensor | None, d_state: Tensor | None) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise Unsupported("gated_delta_rule has no second derivative; its backward needs create_graph=False")
+        given = dict(zip(_NAMES, (*ctx.saved_tensors, *ctx.options), strict=True))
+        d_out, d_state = _in_memory(d_out), _in_memory(d_state)
+        d_out = _new_output(given, _new_state(given)).zero_() if d_out is None else d_out
+        found = gradients(given | {"taps": _conv_state(given)}, d_out, d_state)
+        return tuple(found[name] if needed else None for name, needed in zip(_NAMES, ctx.needs_input_grad, strict=True))
 
 
 def _in_memory(gradient: Tensor | None) -> Tensor | None:
@@ -147,7 +162,7 @@ def _new_output(given: Mapping[str, Any], state: Tensor) -> Tensor:
 
 
 _prefill = layer_operation(PREFILL)
-_operator = register("gated_delta_rule", f"({parameters(FORWARD)}) -> (Tensor, Tensor)", _forward, _fake)
-torch.library.register_autograd(_operator, _backward, setup_context=_save)
+_SCHEMA = f"({parameters(FORWARD)}) -> (Tensor, Tensor)"
+_operator = register("gated_delta_rule", _SCHEMA, _forward, _fake, _with_autograd)
 run_gated_delta_rule = flattening(FORWARD, {part: PARTS[part] for part in FORWARD.parts}, _dispatch)
 """The same by keyword, with the drop-in functions' `beta` too."""
