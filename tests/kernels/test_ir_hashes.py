@@ -19,7 +19,9 @@ from deltawave.kernels.prefill.family import PREFILL
 
 from support.backends import HOPPER, WAVE64
 from support.kernels import REQUESTS, planned, signature_of
+from support.layers import BF16, F32
 from support.paths import DATA
+from support.training import kernels_of_a_step
 
 CPU = cpu_target("x86_64-unknown-linux-gnu", "haswell", {"avx2": True, "f16c": True})
 FUSED = ["gdn-fused-16", "kda-fused-32"]
@@ -47,14 +49,27 @@ def digest(kernels):
     return hashlib.sha256("".join(map(llvm_ir, kernels)).encode()).hexdigest()[:16]
 
 
+def compare(request, name, found):
+    path = DATA / "ir-hashes" / f"{name}.json"
+    if request.config.getoption("--refresh-hashes"):
+        path.write_text(json.dumps(found, indent=2) + "\n")
+    assert found == json.loads(path.read_text()), "if meant: scripts/test -k ir_hashes --refresh-hashes"
+
+
 @pytest.mark.parametrize("call", CALLS)
 @pytest.mark.parametrize("target", [HOPPER, WAVE64, CPU], ids=lambda target: target.name)
 def test_the_shipped_kernels_are_as_they_were(request, monkeypatch, target, call):
     if call == "prefill":  # With few enough heads for rows to be cut.
         for case in CALLS[call][2]:
             monkeypatch.setitem(REQUESTS, case, replace(REQUESTS[case], key_heads=4, value_heads=8))
-    found, path = dict(hashes(target, *CALLS[call])), DATA / "ir-hashes" / f"{target.name}-{call}.json"
-    if request.config.getoption("--refresh-hashes"):
-        path.write_text(json.dumps(found, indent=2) + "\n")
-    assert found == json.loads(path.read_text()), "if meant: scripts/test -k ir_hashes --refresh-hashes"
+    compare(request, f"{target.name}-{call}", found := dict(hashes(target, *CALLS[call])))
     assert any("+pieces" in name for name in found) == (call == "prefill" and target.is_gpu)
+
+
+@pytest.mark.parametrize("target", [HOPPER, WAVE64], ids=lambda target: target.name)
+def test_the_kernels_of_a_training_step_are_as_they_were(request, monkeypatch, target):
+    found, fused = {}, {"conv": 4, "norm": "silu"}
+    for kind, inputs, parts in (("gdn", BF16, {}), ("kda", BF16, fused), ("gdn", F32, fused)):
+        kernels = kernels_of_a_step(target, monkeypatch, kind=kind, heads=(16, 32), inputs=inputs, **parts)
+        found |= {f"{kind} {inputs} {i} {x.name}": digest([x]) for i, x in enumerate(kernels)}
+    compare(request, f"{target.name}-training", found)

@@ -5,8 +5,11 @@ import dataclasses
 import torch
 
 import deltawave as dw
+from deltawave.runtime.devices import running_on
+from deltawave.runtime.simulator import SimulatorRuntime
 from deltawave.tuning.accuracy import prefill_limit
 
+from support.kernels import watch_launches
 from support.layers import indices, make_call
 
 PARTS = "gate", "conv", "norm"
@@ -53,3 +56,13 @@ def check_gradients(call, function=dw.gated_delta_rule):
         assert got[name].shape == exact.shape
         assert (got[name] - exact).norm() <= limit * exact.norm(), f"wrong {name}"
     return got
+
+
+def kernels_of_a_step(target, monkeypatch, **layer):
+    """Those of a forward and a backward pass with 128/128 heads. None is compiled or run."""
+    runtime = SimulatorRuntime(target)
+    runtime.compiles_ahead, runtime.simulate = False, lambda *arguments: None
+    launches = watch_launches(runtime, monkeypatch)
+    with running_on(runtime):
+        gradients(make_training(runtime, 2, edges=[0, 2], dims=(128, 128), **layer))
+    return [kernel for kernel, _ in launches]

@@ -6,12 +6,11 @@ import torch
 from deltawave.compiler.targets import GPU_TARGETS
 from deltawave.export.resources import resources
 from deltawave.runtime.devices import running_on
-from deltawave.runtime.simulator import SimulatorRuntime
 
 from support.backends import fresh
-from support.kernels import needs_ptxas, watch_launches
+from support.kernels import needs_ptxas
 from support.layers import BF16, F32
-from support.training import gradients, make_training
+from support.training import gradients, kernels_of_a_step, make_training
 
 
 @pytest.mark.parametrize("inputs", [F32, BF16], ids=str)
@@ -26,12 +25,8 @@ def test_no_length_or_batch_size_compiles_again(hardware, inputs, monkeypatch):
 
 
 def backward_kernels(arch, monkeypatch, **layer):
-    runtime = SimulatorRuntime(GPU_TARGETS[arch])
-    runtime.compiles_ahead, runtime.simulate = False, lambda *arguments: None
-    launches = watch_launches(runtime, monkeypatch)
-    with running_on(runtime):
-        gradients(make_training(runtime, 2, edges=[0, 2], dims=(128, 128), conv=4, norm="silu", **layer))
-    return [kernel for kernel, _ in launches if "backward" in kernel.name]
+    kernels = kernels_of_a_step(GPU_TARGETS[arch], monkeypatch, conv=4, norm="silu", **layer)
+    return [kernel for kernel in kernels if "backward" in kernel.name]
 
 
 @pytest.mark.parametrize("arch", [pytest.param("sm_90", marks=needs_ptxas), "gfx950", "gfx1201"])
