@@ -2,13 +2,16 @@
 
 import dataclasses
 import math
+import os
 
 import pytest
 import torch
 
 import deltawave as dw
 from deltawave.kernels.backward.general.scratch import SEGMENT
+from deltawave.runtime.devices import running_on
 
+from support.backends import fresh
 from support.layers import BF16, F16, all_same_bits, indices, padded
 from support.training import check_gradients, gradients, make_training
 
@@ -135,6 +138,18 @@ def test_a_row_has_the_same_bits_alone_and_with_any_threads(cpu, monkeypatch):
         assert all_same_bits(gradients(call).values(), together.values())
     finally:
         torch.set_num_threads(1)
+
+
+@pytest.mark.parametrize("shape", [{"rows": 2}, {"edges": [0, 3, 2 * SEGMENT + 4, 2 * SEGMENT + 9]}], ids=str)
+def test_fewer_cores_than_heads_reuse_their_checkpoints_for_the_same_bits(cpu, monkeypatch, request, shape):
+    call, found = make_training(cpu, 2 * SEGMENT + 9, heads=(4, 4), dims=(64, 64), **shape), []
+    request.addfinalizer(lambda: torch.set_num_threads(1))
+    torch.set_num_threads(2)
+    for cores in (2, 5):
+        monkeypatch.setattr(os, "cpu_count", lambda cores=cores: cores)
+        with running_on(fresh(cpu)):
+            found.append(check_gradients(call).values())
+    assert all_same_bits(*found)
 
 
 def test_a_nan_stays_in_its_row(hardware):

@@ -22,6 +22,7 @@ from deltawave.compiler.trace import current
 from deltawave.compiler.values import Index, Mask, Value, concat, constant
 
 _TERMS_PER_TURN = 4
+_SQUARE = 8
 
 
 def threads(target: Target) -> int:
@@ -99,8 +100,21 @@ class Term(NamedTuple):
     depth: int
 
 
+class Dots(NamedTuple):
+    """`result = left @ right.T`, of so many columns."""
+
+    result: Tensor
+    right: Tensor
+    columns: int
+
+
 def product(rows: int, columns: int, terms: Sequence[Term]) -> Iterator[tuple[Index, Index, Value]]:
     """The sum of each `left @ right`, in runs: a row, the run's first column, and its values."""
+    for row, start, totals in _tiles(rows, columns, terms):
+        yield from ((row + i, start, total.get()) for i, total in enumerate(totals))
+
+
+def _tiles(rows: int, columns: int, terms: Sequence[Term]) -> Iterator[tuple[Index, Index, list[Cell]]]:
     target = current().target
     width = vector_width(columns, 1 if target.is_gpu else 2)
     across = columns // width
@@ -114,25 +128,41 @@ def product(rows: int, columns: int, terms: Sequence[Term]) -> Iterator[tuple[In
                     y = right[first + n].starting_at(start).load(width)
                     for i, total in enumerate(totals):
                         total.set(fma(left[row + i, first + n].load(), y, total.get()))
-        yield from ((row + i, start, total.get()) for i, total in enumerate(totals))
+        yield row, start, totals
 
 
-def store_dots(result: Tensor, rows: int, columns: int, term: Term) -> None:
-    """`left @ right.T`."""
-    width, across = vector_width(term.depth), 4
-    height = 1 if current().target.is_gpu else _accumulators() // across
-    down = rows // height
-    for tile in each(down * columns // across):
-        row, start = tile % down * height, tile // down * across
-        totals = [[Cell(constant(0.0, F32, width)) for _ in range(across)] for _ in range(height)]
-        with loop(0, term.depth, width) as first:
-            ys = [term.right[start + j].starting_at(first).load(width) for j in range(across)]
-            for i, cells in enumerate(totals):
-                x = term.left[row + i].starting_at(first).load(width)
-                for total, y in zip(cells, ys, strict=True):
-                    total.set(fma(x, y, total.get()))
-        for i, run in enumerate(sums([total.get() for cells in totals for total in cells]).split(across)):
-            result[row + i].starting_at(start).store(run)
+def store_dots(left: Tensor, rows: int, depth: int, products: Sequence[Dots]) -> None:
+    """A CPU would spend a third of its time in sums across a vector, so it takes the transposed products."""
+    if current().target.is_gpu:
+        for dots in products:
+            _store_dots_by_threads(left, rows, depth, dots)
+        return
+    turned = Tensor.shared("turned", F32, depth, rows)
+    with loop(0, rows, _SQUARE) as row, loop(0, depth, _SQUARE) as start:
+        _store_turned(turned, start, row, [left[row + i].starting_at(start).load(_SQUARE) for i in range(_SQUARE)])
+    for result, right, columns in products:
+        for column, row, totals in _tiles(columns, rows, [Term(right, turned, depth)]):
+            _store_turned(result, row, column, [total.get() for total in totals])
+
+
+def _store_turned(matrix: Tensor, row: Index, start: Index, columns: Sequence[Value]) -> None:
+    joined, height = concat(columns), columns[0].width
+    for i in range(height):
+        matrix[row + i].starting_at(start).store(joined[i::height])
+
+
+def _store_dots_by_threads(left: Tensor, rows: int, depth: int, dots: Dots) -> None:
+    width, across = vector_width(depth), 4
+    for tile in each(rows * dots.columns // across):
+        row, start = tile % rows, tile // rows * across
+        totals = [Cell(constant(0.0, F32, width)) for _ in range(across)]
+        with loop(0, depth, width) as first:
+            ys = [dots.right[start + j].starting_at(first).load(width) for j in range(across)]
+            x = left[row].starting_at(first).load(width)
+            for total, y in zip(totals, ys, strict=True):
+                total.set(fma(x, y, total.get()))
+        run = sums([total.get() for total in totals])
+        dots.result[row].starting_at(start).store(run)
 
 
 def _accumulators() -> int:

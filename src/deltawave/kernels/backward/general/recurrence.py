@@ -27,8 +27,11 @@ from deltawave.kernels.layer.signature import LayerSignature
 
 
 @functools.cache
-def recurrence_kernel(signature: LayerSignature, target: Target) -> Kernel:
-    """A workgroup takes one head after another, so that the scratch does not grow with the rows."""
+def recurrence_kernel(signature: LayerSignature, target: Target, reuses: bool) -> Kernel:
+    """A workgroup takes one head after another, so that the scratch does not grow with the rows.
+
+    If it `reuses` its checkpoints too, it has enough for a row of all the tokens. If not, each head has its own.
+    """
     heads = signature.request.value_heads
     with Trace(target) as trace:
         args = LayerArguments(signature)
@@ -38,8 +41,11 @@ def recurrence_kernel(signature: LayerSignature, target: Target) -> Kernel:
             number, head = divmod((group_id() + turn * workgroups).unsigned, heads)
             position = number + int(signature.tokens == "ragged")
             row = replace(locate_row(args, position), live=True)
-            checkpoints = args["checkpoints"].starting_at(first_stretch(args, position, row, SEGMENT) * heads + head)
-            checkpoints = replace(checkpoints, strides=(checkpoints.strides[0] * heads, *checkpoints.strides[1:]))
+            if reuses:
+                checkpoints = args["checkpoints"][group_id() * (count_argument("tokens") // SEGMENT + 1) :]
+            else:
+                checkpoints = args["checkpoints"][first_stretch(args, position, row, SEGMENT) * heads + head :]
+                checkpoints = replace(checkpoints, strides=(checkpoints.strides[0] * heads, *checkpoints.strides[1:]))
             _take_head(Head.at(args, number, head), row, checkpoints, Layout(signature.request, target))
     return trace.finish(f"{signature.request.kind}_backward", threads=threads(target))
 

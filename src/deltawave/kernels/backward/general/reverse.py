@@ -7,7 +7,7 @@ from deltawave.compiler.values import Index, Value
 from deltawave.kernels.backward.decays import DecayedGradients, through_decays
 from deltawave.kernels.backward.general.scratch import CHUNK, Factors, Gradients
 from deltawave.kernels.backward.general.sweep import across_chunk, load_decays, load_runs
-from deltawave.kernels.backward.workgroup import Line, Term, each_line, each_run, product, store_dots
+from deltawave.kernels.backward.workgroup import Dots, Line, Term, each_line, each_run, product, store_dots
 from deltawave.kernels.layer.request import Request
 
 
@@ -16,9 +16,8 @@ def retreat(request: Request, x: Factors, d: Gradients) -> None:
     keys, values = request.key_dim, request.value_dim
     _through_solve(request, x, d)
     for of_pairs, of_keys, of_product in ((d.qk, d.q, d.outputs), (d.kk, d.k, d.with_k)):
-        store_dots(of_pairs, CHUNK, CHUNK, Term(of_product, x.updates, values))
-        store_dots(of_keys, CHUNK, keys, Term(of_product, x.state, values))
-    store_dots(d.k_to_end, CHUNK, keys, Term(x.updates, d.state, values))
+        store_dots(of_product, CHUNK, values, [Dots(of_pairs, x.updates, CHUNK), Dots(of_keys, x.state, keys)])
+    store_dots(x.updates, CHUNK, values, [Dots(d.k_to_end, d.state, keys)])
     line, scalar = Line(values), Line(1)
     for channel in each_line(keys):
         scalar.store(d.chunk_decay[0, channel], line.sum(line.load(d.state[channel]) * line.load(x.state[channel])))
