@@ -7,10 +7,11 @@ import os
 
 from deltawave.compiler.ir import F32
 from deltawave.compiler.targets import Target
+from deltawave.kernels.backward.general import checkpoints
 from deltawave.kernels.backward.general.recurrence import recurrence_kernel
-from deltawave.kernels.backward.general.scratch import SEGMENT, Layout
+from deltawave.kernels.backward.general.scratch import Layout
 from deltawave.kernels.backward.last_passes import LastPasses
-from deltawave.kernels.formula import ROWS, TOKENS, Formula
+from deltawave.kernels.formula import ROWS, Formula
 from deltawave.kernels.layer.signature import LayerSignature
 from deltawave.kernels.plan import Launch, Plan, Scalars, Scratch, Variant
 
@@ -23,12 +24,8 @@ def _variant(signature: LayerSignature, target: Target, processors: int) -> Vari
     request, most = signature.request, processors if target.is_gpu else os.cpu_count() or 1
     heads, workgroups = request.value_heads, Formula.of("workgroups")
     last = LastPasses(signature, target, request.group, {"A_log": ROWS, "dt_bias": ROWS, "norm_weight": ROWS * heads})
-    reuses = most <= heads
-    checkpoints = workgroups * (TOKENS // SEGMENT + 1) if reuses else signature.stretches(SEGMENT) * heads
-    workspace = last.workspace | {
-        "scratch": Scratch(F32, workgroups, (Layout(request, target).size,)),
-        "checkpoints": Scratch(F32, checkpoints, (1, request.key_dim, request.value_dim)),
-    }
-    kernel = recurrence_kernel(signature.for_any_length(workspace).wired(last.direct), target, reuses)
+    scratch = Scratch(F32, workgroups, (Layout(request, target).size,))
+    workspace = last.workspace | {"scratch": scratch} | checkpoints.workspace(signature, most)
+    kernel = recurrence_kernel(signature.for_any_length(workspace).wired(last.direct), target)
     scalars: Scalars = {"workgroups": lambda rows, tokens: min(rows * heads, most), **last.scalars}
     return Variant([Launch(kernel, workgroups), *last.launches], workspace, scalars)

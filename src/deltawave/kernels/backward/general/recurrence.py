@@ -15,6 +15,7 @@ from deltawave.compiler.tensor import Tensor
 from deltawave.compiler.trace import Trace
 from deltawave.compiler.values import as_value, constant, count_argument, select
 from deltawave.kernels.backward.general import sweep, tokens
+from deltawave.kernels.backward.general.checkpoints import Checkpoints
 from deltawave.kernels.backward.general.reverse import retreat
 from deltawave.kernels.backward.general.scratch import CHUNK, SEGMENT, Gradients, Layout
 from deltawave.kernels.backward.operands import PARTIALS
@@ -22,16 +23,13 @@ from deltawave.kernels.backward.workgroup import each, each_run, threads, vector
 from deltawave.kernels.layer.arguments import Head, LayerArguments
 from deltawave.kernels.layer.chunk import Chunk
 from deltawave.kernels.layer.request import Request
-from deltawave.kernels.layer.rows import Row, first_stretch, locate_row
+from deltawave.kernels.layer.rows import Row, locate_row
 from deltawave.kernels.layer.signature import LayerSignature
 
 
 @functools.cache
-def recurrence_kernel(signature: LayerSignature, target: Target, reuses: bool) -> Kernel:
-    """A workgroup takes one head after another, so that the scratch does not grow with the rows.
-
-    If it `reuses` its checkpoints too, it has enough for a row of all the tokens. If not, each head has its own.
-    """
+def recurrence_kernel(signature: LayerSignature, target: Target) -> Kernel:
+    """A workgroup takes one head after another, so that the scratch does not grow with the rows."""
     heads = signature.request.value_heads
     with Trace(target) as trace:
         args = LayerArguments(signature)
@@ -41,16 +39,12 @@ def recurrence_kernel(signature: LayerSignature, target: Target, reuses: bool) -
             number, head = divmod((group_id() + turn * workgroups).unsigned, heads)
             position = number + int(signature.tokens == "ragged")
             row = replace(locate_row(args, position), live=True)
-            if reuses:
-                checkpoints = args["checkpoints"][group_id() * (count_argument("tokens") // SEGMENT + 1) :]
-            else:
-                checkpoints = args["checkpoints"][first_stretch(args, position, row, SEGMENT) * heads + head :]
-                checkpoints = replace(checkpoints, strides=(checkpoints.strides[0] * heads, *checkpoints.strides[1:]))
+            checkpoints = Checkpoints(args, position, row, head)
             _take_head(Head.at(args, number, head), row, checkpoints, Layout(signature.request, target))
     return trace.finish(f"{signature.request.kind}_backward", threads=threads(target))
 
 
-def _take_head(head: Head, row: Row, checkpoints: Tensor, layout: Layout) -> None:
+def _take_head(head: Head, row: Row, checkpoints: Checkpoints, layout: Layout) -> None:
     args, request = head.args, head.args.request
     memory, stop = args["scratch"].starting_at(group_id() * layout.size), as_value(row.stop_token, I32)
     d, factors = layout.gradients(memory), functools.partial(layout.factors, memory)
@@ -58,7 +52,7 @@ def _take_head(head: Head, row: Row, checkpoints: Tensor, layout: Layout) -> Non
     def callers(name: str) -> Tensor | None:
         return args[name][row.number, head.number].transposed if name in args else None
 
-    _copy_state(request, callers("source"), checkpoints[0])
+    _copy_state(request, callers("source"), checkpoints.states[0])
     _copy_state(request, callers("d_state"), d.state)
     for _, size, terms in _weights(args, d):
         for start, width in each_run(size):
@@ -71,20 +65,26 @@ def _take_head(head: Head, row: Row, checkpoints: Tensor, layout: Layout) -> Non
         segment, returning = last - abs(last - step), last <= step
         first = segment * SEGMENT + row.first_token
         count = (clamp(stop - first, 0, SEGMENT) + (CHUNK - 1)).unsigned // CHUNK
-        _copy_state(request, checkpoints[segment], factors(0).state)
+        _copy_state(request, checkpoints.states[segment], factors(0).state)
         with loop(0, count) as i:
-            x = factors(select(returning, i, 0))
-            sweep.prepare(Chunk(head, first + i * CHUNK, stop), row, x)
-            sweep.solve(request, x)
+            x = checkpoints.with_residuals(factors(select(returning, i, 0)), segment, i)
+            solves = step <= last if checkpoints.has_residuals else True
+            sweep.prepare(Chunk(head, first + i * CHUNK, stop), row, x, solves)
+            with when(solves):
+                sweep.solve(request, x)
+            if checkpoints.has_residuals:
+                with when(step > last):
+                    sweep.update_from_residuals(request, x)
             if request.norm:
                 with when(returning):
                     sweep.read_out(request, x)
             with when(~returning | (i + 1 < count)):
                 sweep.advance(request, x, factors(select(returning, i + 1, 0)).state)
         with when(~returning):
-            _copy_state(request, factors(0).state, checkpoints[segment + 1])
+            _copy_state(request, factors(0).state, checkpoints.states[segment + 1])
         with loop(0, select(returning, count, 0)) as done:
-            chunk, x = Chunk(head, first + (count - 1 - done) * CHUNK, stop), factors(count - 1 - done)
+            chunk = Chunk(head, first + (count - 1 - done) * CHUNK, stop)
+            x = checkpoints.with_residuals(factors(i := count - 1 - done), segment, i)
             tokens.take_gradients(chunk, x, d)
             retreat(request, x, d)
             tokens.give_gradients(chunk, x, d)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from deltawave.compiler.control import Cell, loop
+from deltawave.compiler.control import Cell, loop, when
 from deltawave.compiler.ir import F32, I32
 from deltawave.compiler.maths import exp2, fma
 from deltawave.compiler.tensor import Tensor
 from deltawave.compiler.trace import current
-from deltawave.compiler.values import Index, Value, as_value, constant, select
+from deltawave.compiler.values import Index, Mask, Value, as_value, constant, select
 from deltawave.kernels.backward.general.scratch import CHUNK, Factors
 from deltawave.kernels.backward.workgroup import Line, Term, each_line, each_run, product
 from deltawave.kernels.layer import gate
@@ -20,11 +20,13 @@ from deltawave.kernels.layer.request import Request
 from deltawave.kernels.layer.rows import Row
 
 
-def prepare(chunk: Chunk, row: Row, x: Factors) -> None:
+def prepare(chunk: Chunk, row: Row, x: Factors, needs_v: Mask) -> None:
     """All that needs no state. Tokens past the row's end write nothing and keep everything."""
     request = chunk.head.args.request
-    for name, matrix in (("q", x.q), ("k", x.k), ("v", x.residuals)):
-        _stage(chunk, row, name, matrix)
+    _stage(chunk, row, "q", x.q)
+    _stage(chunk, row, "k", x.k)
+    with when(needs_v):
+        _stage(chunk, row, "v", x.residuals)
     keys, decays, scalar = Line(request.key_dim), Line(request.decays), Line(1)
     for i in each_line(CHUNK):
         head, present = chunk[i := as_value(i, I32)], chunk.has(i)
@@ -54,6 +56,12 @@ def solve(request: Request, x: Factors) -> None:
             updates.append(x.betas[i].load() * residual)
             x.residuals[i].starting_at(start).store(residual)
             x.updates[i].starting_at(start).store(updates[i])
+
+
+def update_from_residuals(request: Request, x: Factors) -> None:
+    values = Line(request.value_dim)
+    for i in each_line(CHUNK):
+        values.store(x.updates[i], x.betas[i].load() * values.load(x.residuals[i]))
 
 
 def advance(request: Request, x: Factors, following: Tensor) -> None:

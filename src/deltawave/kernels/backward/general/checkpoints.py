@@ -1,0 +1,47 @@
+"""What the sweep out along a row leaves for the sweep back: the state before each segment, and maybe the residuals.
+
+Where the workgroups are no more than the heads, as a CPU's cores mostly are, each reuses its own from head to head.
+That is so much less memory that it keeps the residuals too, and solves each chunk only once.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from deltawave.compiler.control import group_id
+from deltawave.compiler.ir import F32
+from deltawave.compiler.values import Index, Value, count_argument
+from deltawave.kernels.backward.general.scratch import CHUNK, SEGMENT, Factors
+from deltawave.kernels.formula import TOKENS, Formula
+from deltawave.kernels.layer.arguments import LayerArguments
+from deltawave.kernels.layer.rows import Row, first_stretch
+from deltawave.kernels.layer.signature import LayerSignature
+from deltawave.kernels.plan import Scratch
+
+
+def workspace(signature: LayerSignature, most_workgroups: int) -> dict[str, Scratch]:
+    request = signature.request
+    heads, keys, values = request.value_heads, request.key_dim, request.value_dim
+    if most_workgroups > heads:
+        return {"checkpoints": Scratch(F32, signature.stretches(SEGMENT), (heads, keys, values))}
+    segments = Formula.of("workgroups") * (TOKENS // SEGMENT + 1)
+    return {
+        "checkpoints": Scratch(F32, segments, (1, keys, values)),
+        "residuals": Scratch(F32, segments, (1, SEGMENT, values)),
+    }
+
+
+class Checkpoints:
+    """Of one head of a row."""
+
+    def __init__(self, args: LayerArguments, position: Value, row: Row, head: Index) -> None:
+        heads, self.has_residuals = args.request.value_heads, "residuals" in args
+        if self.has_residuals:
+            first = group_id() * (count_argument("tokens") // SEGMENT + 1)
+            self.states, self._residuals = args["checkpoints"][first:], args["residuals"][first:]
+        else:
+            states = args["checkpoints"][first_stretch(args, position, row, SEGMENT) * heads + head :]
+            self.states = replace(states, strides=(states.strides[0] * heads, *states.strides[1:]))
+
+    def with_residuals(self, x: Factors, segment: Index, chunk: Index) -> Factors:
+        return replace(x, residuals=self._residuals[segment, chunk * CHUNK :]) if self.has_residuals else x
