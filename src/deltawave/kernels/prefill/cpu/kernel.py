@@ -55,8 +55,8 @@ class _State:
 
     def __init__(self, args: LayerArguments, source: Tensor, loads: Mask) -> None:
         self._request = request = args.request
-        # Eight sums for each vector of a slab fill half the registers.
-        self._height = math.gcd(request.value_dim, 32 if current().target.vector_bytes == 64 else 8)
+        # A slab is two vectors high, so that each factor that is loaded serves two multiplications.
+        self._height = math.gcd(request.value_dim, max(8, 2 * current().target.vector_bytes // F32.size))
         self._slabs = Tensor.shared("slabs", F32, request.value_dim // self._height, request.key_dim, self._height)
         if "slabs" in args:
             self._slabs = replace(args["slabs"][group_id()], strides=self._slabs.strides)
@@ -74,16 +74,19 @@ class _State:
                 line.store(x)
 
     def advance(self, quartet: Quartet) -> None:
-        """Two passes over each slab, which stays in the first cache between them."""
+        """A few passes over each slab, which stays in the first cache between them."""
         height = self._height
         with loop(0, self._request.value_dim // height) as number:
             slab = self._slabs[number]
             with_k, with_q = ([Cell(constant(0.0, F32, height)) for _ in range(TOKENS)] for _ in "kq")
-            for column in self._each_column():
-                s = slab[column].load(height)
-                for totals, factors in ((with_k, quartet.k), (with_q, quartet.q)):
-                    for i, total in enumerate(totals):
-                        total.set(fma(s, factors[i, column].load(), total.get()))
+            both = [(with_k, quartet.k), (with_q, quartet.q)]
+            # The sums of both would fill all of AVX2's registers.
+            for products in [both[:1], both[1:]] if current().target.vector_bytes == 32 else [both]:
+                for column in self._each_column():
+                    s = slab[column].load(height)
+                    for totals, factors in products:
+                        for i, total in enumerate(totals):
+                            total.set(fma(s, factors[i, column].load(), total.get()))
             updates = quartet.solve(number * height, *([x.get() for x in totals] for totals in (with_k, with_q)))
             for column in self._each_column():
                 change = updates[0] * quartet.k_to_end[0, column].load()
