@@ -85,7 +85,8 @@ class Line:
 
     def sum(self, x: Value) -> Value:
         """Of a value that is zero past the line's end, as a load is."""
-        total = sums([functools.reduce(operator.add, x.split(vector_width(x.width)))])
+        chains = 4 if self._lanes == 1 else 1  # A CPU has no other waves to run while an addition takes its time.
+        total = sums([functools.reduce(operator.add, x.split(vector_width(x.width, chains)))])
         return total if self._size == 1 else lane_sum(total, distances(self._lanes))
 
     def _runs(self, row: Tensor) -> Iterator[tuple[Tensor, Mask]]:
