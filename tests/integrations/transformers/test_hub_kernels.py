@@ -23,12 +23,17 @@ class FusedRMSNormGated(nn.Module):
         return -type(self).forward(self, hidden_states, gate)
 
 
+class Qwen3_5GatedDeltaNet(nn.Module):
+    def forward(self, hidden_states, cache_params=None, attention_mask=None, **kwargs):
+        return -type(self).forward(self, hidden_states, cache_params, attention_mask, **kwargs)
+
+
 @pytest.fixture(autouse=True)
 def _fresh_and_offline(monkeypatch):
     def load(repo):
-        if repo.layer_name != "FusedRMSNormGated":
+        if repo.layer_name not in globals():
             raise FileNotFoundError
-        return FusedRMSNormGated
+        return globals()[repo.layer_name]
 
     torch.compiler.reset()
     monkeypatch.setattr(kernels.LayerRepository, "load", load)
@@ -86,6 +91,19 @@ def test_one_from_another_repository_or_a_branch_runs(name, source):
     repo = kernels.LayerRepository(name, layer_name="FusedRMSNormGated", **source)
     with kernels.use_kernel_mapping({"RMSNormGated": {"xpu": repo}}, inherit_mapping=False):
         close(output(with_hub_kernels(model)), -want)
+
+
+def test_one_for_the_whole_layer_runs_and_the_warning_says_how_to_do_without():
+    """As `from_pretrained` gives Qwen3.5 on sm_121 and gfx1151."""
+    want, model = output(small_model("qwen3_5")), small_model("qwen3_5")
+    repo = kernels.LayerRepository("someone/gdn", layer_name="Qwen3_5GatedDeltaNet", version=1)
+    with kernels.use_kernel_mapping({"Qwen3_5GatedDeltaNet": {"xpu": repo}}, inherit_mapping=False):
+        with_hub_kernels(model)
+    with pytest.warns(UserWarning, match="from the hub.*use_kernels=False"):
+        close(output(dw.patch(model)), -want)
+    model.use_kernels = False
+    assert set(dw.patch_status(model).values()) == {None}
+    close(output(model), want)
 
 
 def take_anothers(norms, monkeypatch):

@@ -74,6 +74,8 @@ def give_notice(said: set[str], reason: str | None) -> None:
 def lasting_reason(layer: Any, kind: type) -> str | None:
     """Why a patched layer, as it now is, would be left to transformers in any pass."""
     if getattr(vars(layer).get("_old_forward", layer.forward), "__func__", None) is not type(layer).forward:
+        if "_kernel_repo" in vars(layer):
+            return "its forward is a kernel from the hub; load the model with `use_kernels=False`"
         return "its forward has been replaced"
     weight = layer.conv1d.weight
     is_offloaded = weight.is_meta
