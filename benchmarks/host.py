@@ -1,4 +1,7 @@
-"""The microseconds for which an eager call keeps a GPU's host busy, at a size that it has seen and at a new one."""
+"""The microseconds for which an eager call keeps a GPU's host busy, at a size that it has seen and at a new one.
+
+Without a GPU it times only a training step, of so small a layer that its kernels take next to nothing.
+"""
 
 import statistics
 import time
@@ -32,21 +35,38 @@ def calls(fused: bool, is_prompt: bool) -> list[dict[str, Any]]:
     return each
 
 
-def median_time(operation: Callable[..., torch.Tensor], each: Sequence[dict[str, Any]]) -> float:
+def training_step(fused: bool, device: str) -> Callable[[], object]:
+    shapes = [(1, 1, 2, 16)] * 5 + [(1, 1, 2)] * 2 + [(2,), (2,), (16,), (3 * 2 * 16, 4)]
+    inputs = [torch.randn(shape, dtype=torch.bfloat16, device=device, requires_grad=True) for shape in shapes]
+    d_out, q, k, v, z, a, b, rate, bias, gain, weight = inputs
+    parts: dict[str, Any] = {"conv": dw.Conv(None, weight), "norm": dw.Norm(z, gain)} if fused else {}
+
+    def step() -> object:
+        out, _ = dw.gated_delta_rule(q, k, v, a, b, gate=dw.Gate(rate, bias), **parts)
+        return torch.autograd.grad(out, inputs, d_out, allow_unused=True)
+
+    return step
+
+
+def median_time(operation: Callable[..., object], each: Sequence[dict[str, Any]]) -> float:
     times = []
     for call in each:
         start = time.perf_counter()
         operation(**call)
         times.append(time.perf_counter() - start)
-    torch.cuda.synchronize()
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
     return 1e6 * statistics.median(times)
 
 
 def main() -> None:
-    if not torch.cuda.is_available():
-        raise SystemExit("this needs a GPU, and PyTorch sees none")
+    has_gpu = torch.cuda.is_available()
+    torch.set_num_threads(1)
     print(f"{'':28}{'seen':>8}{'new':>8}")
-    for operation in (dw.decode, dw.prefill):
+    for fused in (False, True):
+        seen = median_time(training_step(fused, "cuda" if has_gpu else "cpu"), [{}] * 1000)
+        print(f"{'training' + ' with conv and norm' * fused:28}{seen:8.1f}")
+    for operation in (dw.decode, dw.prefill) if has_gpu else ():
         for fused in (False, True):
             *others, largest = calls(fused, operation is dw.prefill)
             median_time(operation, [largest] * 100)
