@@ -12,6 +12,7 @@ from deltawave.kernels.backward.general.scratch import SEGMENT
 from deltawave.runtime.devices import running_on
 
 from support.backends import fresh
+from support.kernels import watch_launches
 from support.layers import BF16, F16, all_same_bits, indices, padded
 from support.training import check_gradients, gradients, make_training
 
@@ -140,16 +141,36 @@ def test_a_row_has_the_same_bits_alone_and_with_any_threads(cpu, monkeypatch):
         torch.set_num_threads(1)
 
 
-@pytest.mark.parametrize("shape", [{"rows": 2}, {"edges": [0, 3, 2 * SEGMENT + 4, 2 * SEGMENT + 9]}], ids=str)
-def test_fewer_cores_than_heads_reuse_their_checkpoints_for_the_same_bits(cpu, monkeypatch, request, shape):
-    call, found = make_training(cpu, 2 * SEGMENT + 9, heads=(4, 4), dims=(64, 64), **shape), []
+@pytest.mark.parametrize(
+    "layer",
+    [{"rows": 2}, {"edges": [1, 3, 3, 2 * SEGMENT + 4, 2 * SEGMENT + 9], "kind": "kda", **FUSED}],
+    ids=["batch", "packed"],
+)
+def test_few_cores_reuse_their_checkpoints_for_the_same_bits(cpu, monkeypatch, request, layer):
+    call, found = make_training(cpu, 2 * SEGMENT + 9, heads=(4, 8), dims=(64, 24), **layer), []
     request.addfinalizer(lambda: torch.set_num_threads(1))
     torch.set_num_threads(2)
-    for cores in (2, 5):
+    for cores in (2, 3):
         monkeypatch.setattr(os, "cpu_count", lambda cores=cores: cores)
-        with running_on(fresh(cpu)):
+        launches = watch_launches(runtime := fresh(cpu), monkeypatch)
+        with running_on(runtime):
             found.append(check_gradients(call).values())
+        assert keeps_residuals(launches) == (cores == 2)
     assert all_same_bits(*found)
+
+
+@pytest.mark.slow
+def test_a_gpu_with_far_more_heads_than_processors_reuses_them_too(simulator, monkeypatch):
+    monkeypatch.setattr(type(simulator), "processors", 1)
+    launches = watch_launches(runtime := fresh(simulator), monkeypatch)
+    runtime.compiles_ahead = False
+    with running_on(runtime):
+        check_gradients(make_training(runtime, SEGMENT + 1, heads=(3, 3), dims=(64, 8)))
+    assert keeps_residuals(launches)
+
+
+def keeps_residuals(launches):
+    return any(buffer.name == "residuals" for kernel, _ in launches for buffer in kernel.buffers)
 
 
 def test_a_nan_stays_in_its_row(hardware):

@@ -1,7 +1,7 @@
 """What the sweep out along a row leaves for the sweep back: the state before each segment, and maybe the residuals.
 
-Where the workgroups are no more than the heads, as a CPU's cores mostly are, each reuses its own from head to head.
-That is so much less memory that it keeps the residuals too, and solves each chunk only once.
+A workgroup can reuse its own from head to head. Where the workgroups are few, as a CPU's cores mostly are, that saves
+enough memory to keep the residuals too, and so to solve each chunk only once.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ from deltawave.kernels.plan import Scratch
 def workspace(signature: LayerSignature, most_workgroups: int) -> dict[str, Scratch]:
     request = signature.request
     heads, keys, values = request.value_heads, request.key_dim, request.value_dim
-    if most_workgroups > heads:
+    if most_workgroups * (keys + SEGMENT) > heads * keys:
         return {"checkpoints": Scratch(F32, signature.stretches(SEGMENT), (heads, keys, values))}
     segments = Formula.of("workgroups") * (TOKENS // SEGMENT + 1)
     return {
