@@ -80,8 +80,8 @@ class _State:
             slab = self._slabs[number]
             with_k, with_q = ([Cell(constant(0.0, F32, height)) for _ in range(TOKENS)] for _ in "kq")
             both = [(with_k, quartet.k), (with_q, quartet.q)]
-            # The sums of both would fill all of AVX2's registers.
-            for products in [both[:1], both[1:]] if current().target.vector_bytes == 32 else [both]:
+            # Two vectors high, the sums of both would fill all of AVX2's registers.
+            for products in [both[:1], both[1:]] if (current().target.vector_bytes, height) == (32, 16) else [both]:
                 for column in self._each_column():
                     s = slab[column].load(height)
                     for totals, factors in products:
