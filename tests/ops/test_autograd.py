@@ -206,3 +206,11 @@ def test_an_output_that_is_given_can_be_used_again(cpu):
         assert (result is out) == (out is whole)
         with pytest.raises(NotImplementedError, match="no gradient"):
             result.sum().backward()
+
+
+def test_a_profile_counts_each_pass_once_by_name(cpu):
+    gradients(call := make_training(cpu, 3))
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        gradients(call)
+    names = [event.name for event in profile.events()]
+    assert [names.count(x) for x in ("deltawave::gated_delta_rule", "GatedDeltaRuleBackward")] == [1, 1]

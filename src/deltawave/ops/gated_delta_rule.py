@@ -95,25 +95,27 @@ def _fake(*arguments: Any) -> tuple[Tensor, Tensor]:
     return _new_output(given, state := _new_state(given)), state
 
 
-def _with_autograd(*arguments: Any) -> Any:
+def _with_autograd(keys: Any, *arguments: Any) -> Any:
     """`torch.library.register_autograd` copies the schema once for each argument: a third of an eager step."""
     if torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments):
-        return _Differentiable.apply(*arguments)  # type: ignore[no-untyped-call]
-    return _below_autograd(arguments)
+        return GatedDeltaRule.apply(keys, *arguments)  # type: ignore[no-untyped-call]
+    return _below_autograd(keys, arguments)
 
 
-def _below_autograd(arguments: tuple[Any, ...]) -> Any:
+def _below_autograd(keys: Any, arguments: tuple[Any, ...]) -> Any:
     with torch._C._AutoDispatchBelowAutograd():
-        return _operator(*arguments)
+        return _operator.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
 
 
-class _Differentiable(torch.autograd.Function):
+class GatedDeltaRule(torch.autograd.Function):
+    """Users see its name in `grad_fn`, profiles and anomaly mode."""
+
     @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> Any:
+    def forward(ctx: Any, keys: Any, *arguments: Any) -> Any:
         ctx.save_for_backward(*arguments[: len(FORWARD.names)])
         ctx.options = arguments[len(FORWARD.names) :]
         ctx.set_materialize_grads(False)
-        return _below_autograd(arguments)
+        return _below_autograd(keys, arguments)
 
     @staticmethod
     def backward(ctx: Any, d_out: Tensor | None, d_state: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -123,7 +125,8 @@ class _Differentiable(torch.autograd.Function):
         d_out, d_state = _in_memory(d_out), _in_memory(d_state)
         d_out = _new_output(given, _new_state(given)).zero_() if d_out is None else d_out
         found = gradients(given | {"taps": _conv_state(given)}, d_out, d_state)
-        return tuple(found[name] if needed else None for name, needed in zip(_NAMES, ctx.needs_input_grad, strict=True))
+        needs = zip(_NAMES, ctx.needs_input_grad[1:], strict=True)
+        return None, *(found[name] if needed else None for name, needed in needs)
 
 
 def _in_memory(gradient: Tensor | None) -> Tensor | None:

@@ -16,6 +16,6 @@ def register(name: str, schema: str, kernel: _Kernel, fake: _Kernel, autograd: _
     _library.define(name + schema)
     _library.impl(name, kernel, "CompositeExplicitAutograd")
     if autograd:
-        _library.impl(name, autograd, "Autograd")
+        _library.impl(name, autograd, "Autograd", with_keyset=True)
     torch.library.register_fake(f"deltawave::{name}", fake, lib=_library)
     return getattr(torch.ops.deltawave, name).default
