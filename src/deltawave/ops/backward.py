@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from deltawave.dispatch.choose import choose
@@ -17,6 +18,7 @@ from deltawave.kernels.prefill.family import PREFILL
 from deltawave.ops.call import Call
 from deltawave.ops.layer import PARTS, check_heads
 from deltawave.ops.operation import Arranged, NeedsCopies, Operation
+from deltawave.runtime.devices import forced_runtime
 
 
 def gradients(given: Mapping[str, Any], d_out: Tensor, d_state: Tensor | None) -> dict[str, Tensor]:
@@ -37,7 +39,13 @@ def _arrange(call: Call) -> Arranged | NeedsCopies:
     forward, processors = choose(PREFILL, signature, target), call.runtime.processors
     if matrix.takes(signature, target, forward):
         return Arranged(matrix.plan(signature, forward, processors), scalars, None)
-    return Arranged(general.plan(signature, target, processors), scalars, None)
+    most_workgroups = processors if target.is_gpu else torch.get_num_threads()
+    return Arranged(general.plan(signature, target, most_workgroups), scalars, None)
 
 
-_backward = Operation("backward", BACKWARD, _arrange, {part: PARTS[part] for part in BACKWARD.parts})
+def _setting() -> Hashable:
+    """A CPU's workspace has a part for each thread."""
+    return forced_runtime.get(), torch.get_num_threads()
+
+
+_backward = Operation("backward", BACKWARD, _arrange, {x: PARTS[x] for x in BACKWARD.parts}, setting=_setting)

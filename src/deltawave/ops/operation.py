@@ -66,10 +66,12 @@ class Operation:
         parts: Mapping[str, type],
         new_output: Callable[[Mapping[str, Any]], Tensor] | None = None,
         settler: Callable[[Run | None, Key, reader.Frame, list[Any]], Detour | None] | None = None,
+        setting: Callable[[], Hashable] = forced_runtime.get,
     ) -> None:
         """`arrange` checks and plans a call. `new_output` makes a traced call's output of its other operands.
 
-        While any journal is alive, `settler` looks for those of a call's pools.
+        While any journal is alive, `settler` looks for those of a call's pools. `setting` gives all that a plan
+        depends on besides the arguments.
         """
         self.name, self.table, self._arrange, self._new_output = f"deltawave::{name}", table, arrange, new_output
         self.plans: dict[Hashable, Bind] = {}
@@ -79,7 +81,7 @@ class Operation:
         """Takes the table's arguments by keyword, and launches."""
         self.check: Callable[..., Call] = flattening(table, parts, self._unchecked)
         """Takes the same, checks the options, and gives a call that is ready to have its tensors checked."""
-        self._parts, self._names, self._settler = parts, table.names, settler
+        self._parts, self._names, self._settler, self._setting = parts, table.names, settler, setting
         self._has_output = table.names[_OUT] == "out"
         self._frames: list[reader.Frame] = []
         self._unwatched = functools.partial(self._launch, is_watched=False)
@@ -108,7 +110,7 @@ class Operation:
         except IndexError:
             frame = self._new_frame()
         try:
-            key = frame.read(tensors), options, forced_runtime.get()
+            key = frame.read(tensors), options, self._setting()
             try:
                 run = self.runs.get(key)
             except TypeError:  # An option cannot be hashed, and its check says which.

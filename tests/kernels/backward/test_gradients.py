@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import os
 
 import pytest
 import torch
@@ -146,16 +145,15 @@ def test_a_row_has_the_same_bits_alone_and_with_any_threads(cpu, monkeypatch):
     [{"rows": 2}, {"edges": [1, 3, 3, 2 * SEGMENT + 4, 2 * SEGMENT + 9], "kind": "kda", **FUSED}],
     ids=["batch", "packed"],
 )
-def test_few_cores_reuse_their_checkpoints_for_the_same_bits(cpu, monkeypatch, request, layer):
+def test_few_threads_reuse_their_checkpoints_for_the_same_bits(cpu, monkeypatch, request, layer):
     call, found = make_training(cpu, 2 * SEGMENT + 9, heads=(4, 8), dims=(64, 24), **layer), []
     request.addfinalizer(lambda: torch.set_num_threads(1))
-    torch.set_num_threads(2)
-    for cores in (2, 3):
-        monkeypatch.setattr(os, "cpu_count", lambda cores=cores: cores)
-        launches = watch_launches(runtime := fresh(cpu), monkeypatch)
+    launches = watch_launches(runtime := fresh(cpu), monkeypatch)
+    for threads in (3, 2):
+        torch.set_num_threads(threads)
         with running_on(runtime):
             found.append(check_gradients(call).values())
-        assert keeps_residuals(launches) == (cores == 2)
+        assert keeps_residuals(launches) == (threads == 2)
     assert all_same_bits(*found)
 
 

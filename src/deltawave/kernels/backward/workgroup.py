@@ -133,7 +133,7 @@ def _tiles(rows: int, columns: int, terms: Sequence[Term]) -> Iterator[tuple[Ind
 
 
 def store_dots(left: Tensor, rows: int, depth: int, products: Sequence[Dots]) -> None:
-    """A CPU would spend a third of its time in sums across a vector, so it takes the transposed products."""
+    """Products that share `left`. Sums across a vector would take a third of a CPU's time, so it transposes them."""
     if current().target.is_gpu:
         for dots in products:
             _store_dots_by_threads(left, rows, depth, dots)

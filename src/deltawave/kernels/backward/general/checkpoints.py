@@ -1,12 +1,13 @@
 """What the sweep out along a row leaves for the sweep back: the state before each segment, and maybe the residuals.
 
-A workgroup can reuse its own from head to head. Where the workgroups are few, as a CPU's cores mostly are, that saves
-enough memory to keep the residuals too, and so to solve each chunk only once.
+A workgroup can reuse its own from head to head. Where the workgroups are far fewer than the heads, that saves enough
+memory to keep the residuals too, and so to solve each chunk only once.
 """
 
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import TypeVar
 
 from deltawave.compiler.control import group_id
 from deltawave.compiler.ir import F32
@@ -18,13 +19,15 @@ from deltawave.kernels.layer.rows import Row, first_stretch
 from deltawave.kernels.layer.signature import LayerSignature
 from deltawave.kernels.plan import Scratch
 
+_Count = TypeVar("_Count", Formula, Value)
+
 
 def workspace(signature: LayerSignature, most_workgroups: int) -> dict[str, Scratch]:
     request = signature.request
     heads, keys, values = request.value_heads, request.key_dim, request.value_dim
-    if most_workgroups * (keys + SEGMENT) > heads * keys:
+    if most_workgroups * (keys + SEGMENT) > heads * keys:  # The floats of either, for a value channel and a segment.
         return {"checkpoints": Scratch(F32, signature.stretches(SEGMENT), (heads, keys, values))}
-    segments = Formula.of("workgroups") * (TOKENS // SEGMENT + 1)
+    segments = Formula.of("workgroups") * _most_segments(TOKENS)
     return {
         "checkpoints": Scratch(F32, segments, (1, keys, values)),
         "residuals": Scratch(F32, segments, (1, SEGMENT, values)),
@@ -37,7 +40,7 @@ class Checkpoints:
     def __init__(self, args: LayerArguments, position: Value, row: Row, head: Index) -> None:
         heads, self.has_residuals = args.request.value_heads, "residuals" in args
         if self.has_residuals:
-            first = group_id() * (count_argument("tokens") // SEGMENT + 1)
+            first = group_id() * _most_segments(count_argument("tokens"))
             self.states, self._residuals = args["checkpoints"][first:], args["residuals"][first:]
         else:
             states = args["checkpoints"][first_stretch(args, position, row, SEGMENT) * heads + head :]
@@ -45,3 +48,8 @@ class Checkpoints:
 
     def with_residuals(self, x: Factors, segment: Index, chunk: Index) -> Factors:
         return replace(x, residuals=self._residuals[segment, chunk * CHUNK :]) if self.has_residuals else x
+
+
+def _most_segments(tokens: _Count) -> _Count:
+    """In any row of the call."""
+    return tokens // SEGMENT + 1

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
 
 from deltawave.compiler.ir import F32
 from deltawave.compiler.targets import Target
@@ -16,16 +15,16 @@ from deltawave.kernels.layer.signature import LayerSignature
 from deltawave.kernels.plan import Launch, Plan, Scalars, Scratch, Variant
 
 
-def plan(signature: LayerSignature, target: Target, processors: int) -> Plan:
-    return Plan({0: functools.partial(_variant, signature, target, processors)})
+def plan(signature: LayerSignature, target: Target, most_workgroups: int) -> Plan:
+    return Plan({0: functools.partial(_variant, signature, target, most_workgroups)})
 
 
-def _variant(signature: LayerSignature, target: Target, processors: int) -> Variant:
-    request, most = signature.request, processors if target.is_gpu else os.cpu_count() or 1
+def _variant(signature: LayerSignature, target: Target, most_workgroups: int) -> Variant:
+    request = signature.request
     heads, workgroups = request.value_heads, Formula.of("workgroups")
     last = LastPasses(signature, target, request.group, {"A_log": ROWS, "dt_bias": ROWS, "norm_weight": ROWS * heads})
     scratch = Scratch(F32, workgroups, (Layout(request, target).size,))
-    workspace = last.workspace | {"scratch": scratch} | checkpoints.workspace(signature, most)
+    workspace = last.workspace | {"scratch": scratch} | checkpoints.workspace(signature, most_workgroups)
     kernel = recurrence_kernel(signature.for_any_length(workspace).wired(last.direct), target)
-    scalars: Scalars = {"workgroups": lambda rows, tokens: min(rows * heads, most), **last.scalars}
+    scalars: Scalars = {"workgroups": lambda rows, tokens: min(rows * heads, most_workgroups), **last.scalars}
     return Variant([Launch(kernel, workgroups), *last.launches], workspace, scalars)

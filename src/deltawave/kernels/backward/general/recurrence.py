@@ -13,7 +13,7 @@ from deltawave.compiler.maths import clamp, maximum
 from deltawave.compiler.targets import Target
 from deltawave.compiler.tensor import Tensor
 from deltawave.compiler.trace import Trace
-from deltawave.compiler.values import as_value, constant, count_argument, select
+from deltawave.compiler.values import Value, as_value, constant, count_argument, select
 from deltawave.kernels.backward.general import sweep, tokens
 from deltawave.kernels.backward.general.checkpoints import Checkpoints
 from deltawave.kernels.backward.general.reverse import retreat
@@ -68,12 +68,12 @@ def _take_head(head: Head, row: Row, checkpoints: Checkpoints, layout: Layout) -
         _copy_state(request, checkpoints.states[segment], factors(0).state)
         with loop(0, count) as i:
             x = checkpoints.with_residuals(factors(select(returning, i, 0)), segment, i)
-            solves = step <= last if checkpoints.has_residuals else True
+            solves = step <= last if checkpoints.has_residuals else True  # Kept, they need solving only the first time.
             sweep.prepare(Chunk(head, first + i * CHUNK, stop), row, x, solves)
             with when(solves):
                 sweep.solve(request, x)
-            if checkpoints.has_residuals:
-                with when(step > last):
+            if isinstance(solves, Value):
+                with when(~solves):
                     sweep.update_from_residuals(request, x)
             if request.norm:
                 with when(returning):
@@ -83,8 +83,8 @@ def _take_head(head: Head, row: Row, checkpoints: Checkpoints, layout: Layout) -
         with when(~returning):
             _copy_state(request, factors(0).state, checkpoints.states[segment + 1])
         with loop(0, select(returning, count, 0)) as done:
-            chunk = Chunk(head, first + (count - 1 - done) * CHUNK, stop)
-            x = checkpoints.with_residuals(factors(i := count - 1 - done), segment, i)
+            chunk, x = Chunk(head, first + (count - 1 - done) * CHUNK, stop), factors(count - 1 - done)
+            x = checkpoints.with_residuals(x, segment, count - 1 - done)
             tokens.take_gradients(chunk, x, d)
             retreat(request, x, d)
             tokens.give_gradients(chunk, x, d)
