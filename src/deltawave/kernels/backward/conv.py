@@ -15,12 +15,13 @@ from deltawave.compiler.trace import Trace, current
 from deltawave.compiler.values import Index, Mask, Value, as_value, constant, select
 from deltawave.kernels.backward import slopes
 from deltawave.kernels.backward.operands import PARTIALS, SHARES
-from deltawave.kernels.backward.workgroup import thread, threads, vector_width
+from deltawave.kernels.backward.workgroup import thread, threads
 from deltawave.kernels.layer.arguments import Head, LayerArguments
 from deltawave.kernels.layer.conv import Filter, History, channel_groups, each_part, slide_in, store_conv_state
 from deltawave.kernels.layer.request import Request
 from deltawave.kernels.layer.rows import Row, locate_stretch
 from deltawave.kernels.layer.signature import LayerSignature
+from deltawave.kernels.vectors import vector_width
 
 STRETCH = 64
 """A workgroup's tokens."""

@@ -6,7 +6,6 @@ Each generator traces its body once, and ends with a barrier.
 from __future__ import annotations
 
 import functools
-import math
 import operator
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -20,6 +19,7 @@ from deltawave.compiler.targets import Target
 from deltawave.compiler.tensor import Tensor
 from deltawave.compiler.trace import current
 from deltawave.compiler.values import Index, Mask, Value, concat, constant
+from deltawave.kernels.vectors import vector_width
 
 _TERMS_PER_TURN = 4
 _SQUARE = 8
@@ -27,10 +27,6 @@ _SQUARE = 8
 
 def threads(target: Target) -> int:
     return 256 if target.is_gpu else 1
-
-
-def vector_width(size: int, vectors: int = 1) -> int:
-    return math.gcd(size, vectors * current().target.vector_bytes // F32.size)
 
 
 def thread() -> Index:

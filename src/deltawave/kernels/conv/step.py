@@ -11,11 +11,11 @@ from deltawave.compiler.ir import Kernel
 from deltawave.compiler.targets import Target
 from deltawave.compiler.trace import Trace, current
 from deltawave.compiler.values import Index, Mask, Value, select
-from deltawave.kernels.decode.cpu.staging import vector_width
 from deltawave.kernels.layer.arguments import Arguments, Head, LayerArguments
 from deltawave.kernels.layer.conv import Window
 from deltawave.kernels.layer.rows import locate_row
 from deltawave.kernels.layer.signature import LayerSignature, Signature
+from deltawave.kernels.vectors import vector_width
 
 THREADS = 128
 _CHANNELS_PER_TASK = 2048

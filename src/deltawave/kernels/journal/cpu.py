@@ -15,13 +15,14 @@ from deltawave.compiler.targets import Target
 from deltawave.compiler.tensor import Tensor
 from deltawave.compiler.trace import Trace
 from deltawave.compiler.values import Index, Value, as_value, constant, select
-from deltawave.kernels.decode.cpu.staging import Staged, fill_outputs, store_outputs, vector_width
+from deltawave.kernels.decode.cpu.staging import Staged, fill_outputs, store_outputs
 from deltawave.kernels.decode.cpu.state_pass import StatePass
 from deltawave.kernels.journal.records import HeadRecords, length_of, locate_journalled_row
 from deltawave.kernels.layer.arguments import Head, LayerArguments
 from deltawave.kernels.layer.conv import Filter, first_channel, slide
 from deltawave.kernels.layer.rows import Row
 from deltawave.kernels.layer.signature import LayerSignature
+from deltawave.kernels.vectors import vector_width
 
 _STRIP = 128
 """The most columns whose decayed keys are on the stack at once."""

@@ -19,12 +19,13 @@ from deltawave.kernels.backward.general.checkpoints import Checkpoints
 from deltawave.kernels.backward.general.reverse import retreat
 from deltawave.kernels.backward.general.scratch import CHUNK, SEGMENT, Gradients, Layout
 from deltawave.kernels.backward.operands import PARTIALS
-from deltawave.kernels.backward.workgroup import each, each_run, threads, vector_width
+from deltawave.kernels.backward.workgroup import each, each_run, threads
 from deltawave.kernels.layer.arguments import Head, LayerArguments
 from deltawave.kernels.layer.chunk import Chunk
 from deltawave.kernels.layer.request import Request
 from deltawave.kernels.layer.rows import Row, locate_row
 from deltawave.kernels.layer.signature import LayerSignature
+from deltawave.kernels.vectors import vector_width
 
 
 @functools.cache

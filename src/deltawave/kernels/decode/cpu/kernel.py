@@ -10,12 +10,13 @@ from deltawave.compiler.ir import F32, Kernel
 from deltawave.compiler.targets import Target
 from deltawave.compiler.tensor import Tensor
 from deltawave.compiler.trace import Trace
-from deltawave.kernels.decode.cpu.staging import Staged, fill_outputs, store_outputs, vector_width
+from deltawave.kernels.decode.cpu.staging import Staged, fill_outputs, store_outputs
 from deltawave.kernels.decode.cpu.state_pass import StatePass
 from deltawave.kernels.layer.arguments import Head, LayerArguments
 from deltawave.kernels.layer.request import Request
 from deltawave.kernels.layer.rows import Row, locate_row
 from deltawave.kernels.layer.signature import LayerSignature
+from deltawave.kernels.vectors import vector_width
 
 _SLAB_ELEMENTS = 1 << 14
 

@@ -9,19 +9,15 @@ from deltawave.compiler.control import Cell, loop, when
 from deltawave.compiler.ir import F32
 from deltawave.compiler.maths import fma, sums
 from deltawave.compiler.tensor import Tensor, prefetching
-from deltawave.compiler.trace import current
 from deltawave.compiler.values import Index, Value, as_value, constant, select
 from deltawave.kernels.layer import gate, norm
 from deltawave.kernels.layer.arguments import Head
 from deltawave.kernels.layer.conv import Window, load_input
 from deltawave.kernels.layer.recurrence import Step
 from deltawave.kernels.layer.rows import Row
+from deltawave.kernels.vectors import vector_width
 
 _LINE_ELEMENTS = 32
-
-
-def vector_width(count: int) -> int:
-    return math.gcd(count, current().target.vector_bytes // F32.size)
 
 
 def quiet(x: Value) -> Value:

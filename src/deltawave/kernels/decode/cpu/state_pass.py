@@ -9,7 +9,8 @@ from deltawave.compiler.ir import F32
 from deltawave.compiler.maths import fma, sums
 from deltawave.compiler.tensor import Tensor
 from deltawave.compiler.values import Index, Mask, Value, constant
-from deltawave.kernels.decode.cpu.staging import Staged, quiet, vector_width
+from deltawave.kernels.decode.cpu.staging import Staged, quiet
+from deltawave.kernels.vectors import vector_width
 
 _BLOCK = 4
 """The rows or columns whose sums are finished together."""

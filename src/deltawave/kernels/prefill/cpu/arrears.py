@@ -11,8 +11,8 @@ from deltawave.compiler.ir import F32
 from deltawave.compiler.maths import exp2, reciprocal
 from deltawave.compiler.tensor import Tensor
 from deltawave.compiler.values import Index, Value, constant, select
-from deltawave.kernels.decode.cpu.staging import vector_width
 from deltawave.kernels.layer.gate import SLOW
+from deltawave.kernels.vectors import vector_width
 
 
 class Arrears:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -22,6 +21,7 @@ from deltawave.kernels.layer.signature import LayerSignature
 from deltawave.kernels.layer.snapshots import RowSnapshots
 from deltawave.kernels.prefill.cpu.arrears import Arrears
 from deltawave.kernels.prefill.cpu.quartet import TOKENS, Quartet
+from deltawave.kernels.vectors import vector_width
 
 _SQUARE = 8
 _COLUMNS_PER_TURN = 4
@@ -56,7 +56,7 @@ class _State:
     def __init__(self, args: LayerArguments, source: Tensor, loads: Mask) -> None:
         self._request = request = args.request
         # A slab is two vectors high, so that each factor that is loaded serves two multiplications.
-        self._height = math.gcd(request.value_dim, max(8, 2 * current().target.vector_bytes // F32.size))
+        self._height = vector_width(request.value_dim, 2)
         self._slabs = Tensor.shared("slabs", F32, request.value_dim // self._height, request.key_dim, self._height)
         if "slabs" in args:
             self._slabs = replace(args["slabs"][group_id()], strides=self._slabs.strides)

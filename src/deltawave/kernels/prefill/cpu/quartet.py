@@ -11,13 +11,13 @@ from deltawave.compiler.ir import F32, I32
 from deltawave.compiler.maths import exp2, fma, sums
 from deltawave.compiler.tensor import Tensor
 from deltawave.compiler.values import Index, Value, constant, select
-from deltawave.kernels.decode.cpu.staging import vector_width
 from deltawave.kernels.layer import gate
 from deltawave.kernels.layer.chunk import Chunk
 from deltawave.kernels.layer.conv import Filter, History
 from deltawave.kernels.layer.recurrence import Step
 from deltawave.kernels.layer.rows import Row
 from deltawave.kernels.prefill.cpu.arrears import Arrears
+from deltawave.kernels.vectors import vector_width
 
 TOKENS = 4
 _EARLIER = [(i, j) for i in range(TOKENS) for j in range(i)]
