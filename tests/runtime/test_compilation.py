@@ -244,8 +244,7 @@ def test_a_kernel_that_finds_llvm_busy_gets_the_same_code_elsewhere(monkeypatch,
 
 @pytest.mark.parametrize("oddity", ["start-up prints", "wrapper prints", "shadowed module", "bad entry", "no folder"])
 def test_another_process_gives_the_same_code_whatever_surrounds_this_one(monkeypatch, tmp_path, oddity):
-    kernel = store_kernel()
-    arguments = codegen.llvm_ir(kernel), kernel.target, True
+    arguments = store_kernel(), True
     want = codegen._generate(*arguments)
     monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)  # A buffered `print` comes out after the code.
     monkeypatch.chdir(tmp_path)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 import pickle
 import subprocess
@@ -25,8 +26,8 @@ from deltawave.processes import usable_cores
 LLVM_VERSION: tuple[int, ...] = llvm.llvm_version_info
 
 _LOWERINGS: dict[str, type[Lowering]] = {"nvidia": NvptxLowering, "amd": AmdgpuLowering, "cpu": CpuLowering}
-_LONG_TEXT = 500_000
-"""LLVM takes several times as long over so much IR as Python takes to start."""
+_LONG_TEXT = 100_000
+"""So long a kernel takes several times as long to compile as Python takes to start."""
 _CHILD = f"""
 import sys
 sys.path.append(sys.argv[1])
@@ -56,18 +57,17 @@ def llvm_ir(kernel: Kernel) -> str:
 
 def compile_kernel(kernel: Kernel, *, assembly: bool = False) -> bytes:
     """What the target's runtime loads: PTX, a linked code object or a relocatable one (its text, with `assembly`)."""
-    with _lowering:
-        text = llvm_ir(kernel)
-    target, is_nvidia = kernel.target, kernel.target.family == "nvidia"
-    is_worth_a_process = _lock.locked() and len(text) > _LONG_TEXT and usable_cores() > 2
-    code = _in_another_process(text, target, assembly or is_nvidia) if is_worth_a_process else None
-    code = code or _generate(text, target, assembly or is_nvidia)
+    target, as_text = kernel.target, assembly or kernel.target.family == "nvidia"
+    is_worth_a_process = len(kernel.text) > _LONG_TEXT and usable_cores() > 2 and (_lowering.locked() or _lock.locked())
+    code = (_in_another_process(kernel, as_text) if is_worth_a_process else None) or _generate(kernel, as_text)
     return code_object.link(code) if target.family == "amd" and not assembly else code
 
 
-def _generate(text: str, target: Target, as_text: bool) -> bytes:
+def _generate(kernel: Kernel, as_text: bool) -> bytes:
+    with _lowering:
+        text = llvm_ir(kernel)
     with _lock:
-        machine, data_layout, options = _back_end(target)
+        machine, data_layout, options = _back_end(kernel.target)
         module = llvm.parse_assembly(text)
         module.data_layout = data_layout
         module.verify()
@@ -77,15 +77,16 @@ def _generate(text: str, target: Target, as_text: bool) -> bytes:
     return code
 
 
-def _in_another_process(*arguments: Any) -> bytes | None:
-    """`_generate`, since llvmlite serves one thread at a time. None if that fails, for this process to say why."""
+def _in_another_process(kernel: Kernel, as_text: bool) -> bytes | None:
+    """`_generate`, since Python and llvmlite each serve one thread at a time. None on failure, for us to say why."""
     if not Path(sys.executable or "").name.startswith("python"):  # A program that embeds it would start again.
         return None
     folders = [Path(file).parents[2] for file in (llvm.__file__, __file__)]
     # Isolated, since `sys.path` and the working folder may by now lead to other modules than this process imported.
     command = [sys.executable, "-I", "-S", "-B", "-c", _CHILD, *map(str, folders)]
+    question = pickle.dumps((dataclasses.replace(kernel), as_text))  # Less what it has cached.
     with contextlib.suppress(OSError, subprocess.CalledProcessError, EOFError, pickle.UnpicklingError):
-        done = subprocess.run(command, input=pickle.dumps(arguments), capture_output=True, check=True)
+        done = subprocess.run(command, input=question, capture_output=True, check=True)
         code: bytes = pickle.loads(done.stdout.partition(_START)[2])
         return code
     return None
