@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from deltawave.compiler.ir import F32, I32
 from deltawave.compiler.trace import current
@@ -85,6 +85,13 @@ def softplus2(x: Value) -> Value:
     """log2(1 + 2^x). A GPU's logarithm has an absolute error that would swamp the slow decays near x = -20."""
     tail = exp2(-abs(x))
     return fma(tail, _polynomial(tail, _LOG2P), select(x > 0.0, x, 0.0))
+
+
+def add_dot(total: Value, xs: Iterable[Value], ys: Iterable[Value]) -> Value:
+    """In one chain."""
+    for x, y in zip(xs, ys, strict=True):
+        total = fma(x, y, total)
+    return total
 
 
 def dot(x: Value, y: Value) -> Value:

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from deltawave.compiler import codegen
 from deltawave.compiler.targets import GPU_TARGETS
 from deltawave.export.resources import resources
 from deltawave.runtime.devices import running_on
@@ -50,4 +51,12 @@ def test_the_matrix_schedule_spills_little(arch, kind, monkeypatch):
     kernels = backward_kernels(arch, monkeypatch, kind=kind, heads=(16, 32) if kind == "gdn" else (32, 32), inputs=BF16)
     spilled = {kernel.name: resources(kernel)["scratch_bytes"] for kernel in kernels}
     assert f"{kind}_backward_stretch" in spilled
-    assert max(spilled.values()) <= 320, spilled
+    assert max(spilled.values()) <= (64 if arch == "sm_90" else 320), spilled
+
+
+@pytest.mark.parametrize("arch", ["sm_90", "gfx950"])
+@pytest.mark.slow
+def test_the_longest_kernel_compiles_to_the_same_code_in_another_process(arch, monkeypatch):
+    kernel = max(backward_kernels(arch, monkeypatch, kind="kda", inputs=BF16), key=lambda kernel: len(kernel.text))
+    assert kernel.arguments.size  # A launch has cached this, and it cannot be pickled.
+    assert codegen._in_another_process(kernel, True) == codegen.compile_kernel(kernel, assembly=True)

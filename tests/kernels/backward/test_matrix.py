@@ -67,6 +67,19 @@ def test_layers_in_the_simulator(layer):
         check_gradients(make_training(runtime, STRETCH + 6, **LAYERS[layer][1]))
 
 
+@pytest.mark.parametrize(
+    ("arch", "kind", "heads", "value_dim"),
+    [("sm_90", "gdn", (1, 2), 136), ("sm_90", "kda", (2, 2), 72), ("gfx942", "gdn", (2, 2), 72)],
+)
+@pytest.mark.slow
+def test_a_workgroup_takes_one_head_after_another(arch, kind, heads, value_dim, monkeypatch):
+    """Each sends for the next one's first stage, unless a stretch without tokens lies between them."""
+    monkeypatch.setattr(SimulatorRuntime, "processors", 1)
+    with running_on(runtime := SimulatorRuntime(GPU_TARGETS[arch])):
+        runtime.compiles_ahead = False
+        check_gradients(plain(runtime, kind, [0, 3, 3, 8, 12], heads=heads, dims=(72, value_dim)))
+
+
 @pytest.mark.parametrize("layer", LAYERS)
 def test_layers(cuda, layer):
     check_gradients(make_training(cuda, 2 * STRETCH + 6, rows=2, **LAYERS[layer][1] | {"heads": (4, 12)}))

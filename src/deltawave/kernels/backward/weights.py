@@ -50,15 +50,16 @@ def _runs(target: Target) -> int:
 
 @functools.cache
 def weights_kernel(signature: LayerSignature, target: Target) -> Kernel:
+    """Workgroups take turns with the runs, since a few of them would be slow to read all of a small weight's terms."""
     with Trace(target) as trace:
         args = LayerArguments(signature)
         pdl_wait()
-        lanes, runs = target.wave_size, _runs(target)
+        lanes, runs, groups = target.wave_size, _runs(target), weight_groups(signature, target)
         for name, size in weight_sizes(signature).items():
             width, terms = _width(size), count_argument(f"terms_of_{name}")
             with (
                 loop(thread() // lanes, runs, threads(target) // lanes) as run,
-                when((start := (group_id() * runs + run) * width) < size),
+                when((start := (run * groups + group_id()) * width) < size),
             ):
                 total = Cell(constant(0.0, F32, width))
                 with loop(0, terms, lanes * (_IN_FLIGHT // width)) as first:

@@ -26,21 +26,22 @@ def inverse_rms(sum_of_squares: Value, count: int) -> Value:
 
 
 class Team:
-    """Adjacent lanes that take one token of a head, with a run or two of its channels each."""
+    """Adjacent lanes that take one token of a head, with 8 or 16 of its channels each, in runs."""
 
-    def __init__(self, args: LayerArguments, lane: Value, channels: int = 0) -> None:
+    def __init__(self, args: LayerArguments, lane: Value, channels: int = 0, run: int = _RUN) -> None:
         """By default, the channels are those of v."""
-        self._args, channels = args, channels or args.request.value_dim
+        self._args, self.run, channels = args, run, channels or args.request.value_dim
         self.size = max(_LEAST_LANES, 2 ** math.ceil(math.log2(channels / (2 * _RUN))))
-        starts = {done: lane % self.size * _RUN + done for done in range(0, channels, self.size * _RUN)}
-        self.runs = [(x, done + self.size * _RUN <= channels or x < channels) for done, x in starts.items()]
+        padded = channels + -channels % (self.size * _RUN)
+        starts = {done: lane % self.size * run + done for done in range(0, padded, self.size * run)}
+        self.runs = [(x, done + self.size * run <= channels or x < channels) for done, x in starts.items()]
         """Where each of this lane's starts, and whether it exists."""
 
     def load(self, vector: Tensor, mask: Mask = True, hint: Hint = "default") -> Value:
-        return concat(vector.starting_at(x).load(_RUN, mask=mask & exists, hint=hint) for x, exists in self.runs)
+        return concat(vector.starting_at(x).load(self.run, mask=mask & exists, hint=hint) for x, exists in self.runs)
 
     def store(self, vector: Tensor, value: Value, mask: Mask) -> None:
-        for (start, exists), run in zip(self.runs, value.split(_RUN), strict=True):
+        for (start, exists), run in zip(self.runs, value.split(self.run), strict=True):
             vector.starting_at(start).store(run, mask=mask & exists)
 
     def dot(self, x: Value, y: Value) -> Value:

@@ -1,7 +1,8 @@
 """The state before a stretch, or its gradient after it, in bf16.
 
 A scan holds adjacent rows of the state in a lane, and the stretch kernel sums over those. With them innermost, neither
-has to transpose: a checkpoint is `[DK / 16, DV / rows, 16, rows]`, with `FragmentLayout.rows`.
+has to transpose: a checkpoint is `[DK / 16, DV / rows, 16, rows]`, with `FragmentLayout.rows`. The 16 channels are in
+the order of the scan's lanes, each of which then stores a tile at once.
 """
 
 from __future__ import annotations
@@ -36,31 +37,35 @@ def _tiles(request: Request) -> int:
 class Checkpoint:
     def __init__(self, name: str, head: Head, stretch: Value) -> None:
         self._request, self._layout = request, layout = head.args.request, FragmentLayout.here()
-        memory = head.args[name][stretch * request.value_heads + head.number]
-        self._memory = replace(memory, strides=(request.value_dim * SIDE, SIDE * layout.rows, 1))
+        strides = _tiles(request) * request.value_dim * SIDE, request.value_dim * SIDE, SIDE * layout.rows, 1
+        self._memory = replace(head.args[name], strides=strides)[stretch * request.value_heads + head.number]
 
     def store(self, row: Value, number: int, tile: Value, mask: Mask) -> None:
         """A scan's tile, of which this lane has the rows from `row`."""
-        layout = self._layout
-        for start, columns in column_runs(number):
-            runs = [x[columns] for x in tile.split(layout.columns)]
-            place = self._memory[start // SIDE, row // layout.rows].starting_at(start % SIDE * layout.rows)
-            exists = number < _tiles(self._request) // 2 * 2 or start < _tiles(self._request) * SIDE
-            place.store(concat(x[i] for i in range(runs[0].width) for x in runs), mask=mask & exists)
+        layout, runs = self._layout, column_runs(number)
+        start, rows = runs[0][0], tile.split(layout.columns)
+        columns = [j for _, run in runs for j in range(layout.columns)[run]]
+        place = self._memory[start // SIDE, row // layout.rows].starting_at(start % SIDE * len(runs) * layout.rows)
+        exists = number < _tiles(self._request) // 2 * 2 or start < _tiles(self._request) * SIDE
+        place.store(concat(x[j] for j in columns for x in rows), mask=mask & exists)
 
-    def announce(self, threads: int, mask: Value) -> None:
-        line, size = LINE_BYTES // BF16.size, _tiles(self._request) * SIDE * self._request.value_dim
-        for start in (thread_id() * line + done for done in range(0, size, threads * line)):
-            self._memory.flattened[start].prefetch_line(mask=mask & (start < size))
+    def announce(self, threads: int, rows: slice) -> None:
+        """Those rows of the state, as far as the L2 cache."""
+        step = LINE_BYTES // (BF16.size * SIDE)
+        lines = range(self._request.value_dim)[rows][::step]
+        for done in range(0, _tiles(self._request) * len(lines), threads):
+            strip, line = divmod(thread_id() + done, len(lines))
+            view = self._memory[strip].flattened[(line * step + lines.start) * SIDE]
+            view.prefetch_line(mask=strip < _tiles(self._request))
 
     def operand(self, strip: Value, first_row: Index, number: int) -> Value:
         """A strip of 16 channels, by the rows that a shared tile of values from `first_row` has in that tile."""
         rows, pieces = self._layout.rows, []
+        run, within = divmod(self._layout.row, SIDE // rows)  # Which of a scan lane's `column_runs` has the channel.
         for start, _ in column_runs(number):
             exists = (strip < _tiles(self._request)) & (first_row + start < self._request.value_dim)
             view = self._memory[strip].starting_at((first_row + start).unsigned // rows)
             for i in range(self._layout.columns // rows**2):
-                pieces.append(
-                    view[i].starting_at(self._layout.row * rows).load(rows * rows, mask=exists, hint="uncached")
-                )
+                piece = view[i].starting_at((within + run) * rows * rows)
+                pieces.append(piece.load(rows * rows, mask=exists, hint="uncached"))
         return concat(piece[i * rows : (i + 1) * rows] for i in range(rows) for piece in pieces)

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 from deltawave.compiler.control import barrier, publish_tiles, when
@@ -14,10 +15,11 @@ from deltawave.compiler.tensor import Tensor
 from deltawave.compiler.values import Value, as_value, select
 from deltawave.kernels.backward.matrix import products
 from deltawave.kernels.backward.matrix.checkpoints import STRETCH
+from deltawave.kernels.backward.matrix.fetch import Fetch
 from deltawave.kernels.backward.matrix.gdn_decays import Decays
 from deltawave.kernels.backward.matrix.keys import Keys
 from deltawave.kernels.backward.matrix.lane import QUARTET, TILES, Lane, Stretch, as_tiles, columns_of, times, waves
-from deltawave.kernels.backward.matrix.memory import key_halves, key_tile, stage
+from deltawave.kernels.backward.matrix.memory import key_halves, key_tile, pair_memory
 
 _Q, _K = 0, TILES
 """Subtiles of `key_tile`."""
@@ -25,25 +27,28 @@ _QK, _KK = 0, 2 * TILES
 """Subtiles of `_pairs`."""
 
 
-def take_head(lane: Lane, following: Callable[[], Stretch]) -> None:
-    blocks, keys = products.Blocks(lane), Keys(lane.stretch)
+def take_head(lane: Lane, is_sent: Value, following: Callable[[], Stretch]) -> None:
+    fetch, keys = Fetch(lane, is_sent), Keys(lane.stretch)
     decays = Decays(lane, keys)
     with when(as_value(lane.stretch.head.member, I32) == 0):
         _stage_keys(lane, keys)
     decays.share_betas()
-    blocks.open()
+    fetch.open()
     decays.share_factors()
 
-    found = blocks.multiply(decays.betas)
-    products.announce(following())
+    found = products.multiply(lane, fetch, decays.betas)
+    fetch.send(following())
     d_q, d_k = _through_states(lane, found, decays)
     _share_pairs(lane, found, decays)
     publish_tiles()
     barrier()
 
-    keys.add(lane, *_through_pairs(lane, d_q, d_k))
-    decays.finish()
+    with _through_pairs(lane, keys, d_q, d_k):
+        fetch.announce(following())
     barrier()
+
+    with keys.finishing():
+        decays.finish()
 
 
 def _key_subtiles(lane: Lane) -> range:
@@ -53,7 +58,7 @@ def _key_subtiles(lane: Lane) -> range:
 
 def _pairs(lane: Lane) -> SharedTile:
     """The gradients of q . k above those of k . k, and each high half above its low one."""
-    return SharedTile(replace(stage(lane.request, 0).memory, strides=(4 * STRETCH * BLOCK, BLOCK, 1)))
+    return SharedTile(replace(pair_memory(lane.args), strides=(4 * STRETCH * BLOCK, BLOCK, 1)))
 
 
 def _stage_keys(lane: Lane, keys: Keys) -> None:
@@ -96,7 +101,7 @@ def _share_pairs(lane: Lane, found: products.Products, decays: Decays) -> None:
             for subtile, half in enumerate(split(tile, 2)):
                 for i, row in enumerate(half.split(QUARTET)):
                     _pairs(lane).store(down + matrix + subtile * TILES, layout.row + i, column, row)
-    decays.add_pairs(down, columns, flows)
+    decays.add_pairs(flows)
 
 
 def _strip(lane: Lane, subtile: int) -> Strip:
@@ -116,8 +121,9 @@ def _through_states(lane: Lane, found: products.Products, decays: Decays) -> tup
     return as_tiles(d_q), as_tiles(list(map(Value.__add__, read, written)))
 
 
-def _through_pairs(lane: Lane, d_q: Strip, d_k: Strip) -> tuple[list[Value], list[Value]]:
-    """Add what each token gets as the later of a pair; and by the transposes, as the earlier."""
+@contextmanager
+def _through_pairs(lane: Lane, keys: Keys, d_q: Strip, d_k: Strip) -> Iterator[None]:
+    """Beside the body, add what each token gets as the later of a pair; and by the transposes, as the earlier."""
     q, *k = (_strip(lane, subtile) for subtile in (_Q, *_key_subtiles(lane)))
 
     def terms(halves: list[Strip], matrix: int, transposed: bool = False) -> list[Term]:
@@ -126,5 +132,6 @@ def _through_pairs(lane: Lane, d_q: Strip, d_k: Strip) -> tuple[list[Value], lis
 
     as_later = [Product(_pairs(lane), terms(k, matrix), TILES, [total]) for matrix, total in ((_QK, d_q), (_KK, d_k))]
     as_earlier = Product(_pairs(lane), terms([q], _QK, True) + terms(k, _KK, True), TILES, transposed=True)
+    yield
     (d_q,), (d_k,), (more,) = (product.result() for product in (*as_later, as_earlier))
-    return columns_of(d_q), columns_of(list(map(Value.__add__, d_k, more)))
+    keys.add(lane, columns_of(d_q), columns_of(list(map(Value.__add__, d_k, more))))

@@ -72,9 +72,9 @@ class Decays:
         has_it = (down == right) & (layout.row // QUARTET == self._lane.quartet)
         self._d_betas.starting_at(down * SIDE + layout.row).store(diagonal, mask=has_it)
 
-    def add_pairs(self, down: Value, columns: Sequence[Value], flows: Sequence[Value]) -> None:
+    def add_pairs(self, flows: Sequence[Value]) -> None:
         """Tiles of what flows from the token j to the token i. For each t, a product with ones sums those of j < t."""
-        lane, layout = self._lane, self._lane.layout
+        lane, layout, (down, columns) = self._lane, self._lane.layout, self._lane.pair_tiles
         lag, halves, rows = layout.tile(Value.__sub__), [split(flow, 2) for flow in flows], []
         for tile in range(TILES):
             total = layout.zeros()

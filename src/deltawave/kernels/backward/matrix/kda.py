@@ -13,11 +13,11 @@ import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
-from deltawave.compiler.control import Cell, barrier, loop, thread_id, wave_barrier, when
+from deltawave.compiler.control import Cell, barrier, loop, schedule_fence, thread_id, wave_barrier, when
 from deltawave.compiler.ir import F32
 from deltawave.compiler.lanes import distances, lane_sum, swap
-from deltawave.compiler.maths import fma
-from deltawave.compiler.matrix import FragmentLayout, in_steps, multiply_split, split
+from deltawave.compiler.maths import add_dot, fma
+from deltawave.compiler.matrix import in_steps, multiply_split, split
 from deltawave.compiler.reductions import wave_sum
 from deltawave.compiler.tensor import Tensor
 from deltawave.compiler.trace import current
@@ -26,6 +26,7 @@ from deltawave.kernels.backward import slopes
 from deltawave.kernels.backward.decays import DecayedGradients, through_decays
 from deltawave.kernels.backward.matrix import gates, products
 from deltawave.kernels.backward.matrix.checkpoints import STRETCH
+from deltawave.kernels.backward.matrix.fetch import Fetch
 from deltawave.kernels.backward.matrix.kda_pairs import KK, QK, Pairs
 from deltawave.kernels.backward.matrix.keys import Keys
 from deltawave.kernels.backward.matrix.lane import QUARTETS, TILES, Lane, Stretch, as_tiles, columns_of, times
@@ -42,11 +43,11 @@ class _Gradients(NamedTuple):
     decay: Value
 
 
-def take_head(lane: Lane, following: Callable[[], Stretch]) -> None:
-    blocks, keys, pairs, stretch = products.Blocks(lane), Keys(lane.stretch), Pairs(lane), lane.stretch
+def take_head(lane: Lane, is_sent: Value, following: Callable[[], Stretch]) -> None:
+    fetch, keys, pairs, stretch = Fetch(lane, is_sent), Keys(lane.stretch), Pairs(lane), lane.stretch
     given = [(keys.load("q", x), keys.load("k", x), keys.load("a", x), stretch[x]["b"].load()) for x in keys.tokens]
     parameters, betas = _parameters(lane, keys), Tensor.shared("betas", F32, STRETCH)
-    blocks.open()
+    fetch.open()
     for token, (q, k, a, b) in zip(keys.tokens, given, strict=True):
         beta = gate.beta(stretch.head, b)
         betas[token].store(beta, mask=thread_id() % keys.team.size == 0)
@@ -57,17 +58,20 @@ def take_head(lane: Lane, following: Callable[[], Stretch]) -> None:
                 keys.planes.line(plane, token).starting_at(start).store(run)
     barrier()
 
-    found = blocks.multiply(betas)
+    found = products.multiply(lane, fetch, betas)
     pairs.store(lane, found)
     barrier()
-    products.announce(following())
+    fetch.send(following())
     _within_chunk(lane, keys, pairs, _across_chunks(lane, found, pairs, keys.planes))
+    fetch.announce(following())
     barrier()
 
-    _store_d_a(lane, keys)
-    with when((thread_id() < STRETCH) & stretch.has(thread_id())):
-        head = stretch[thread_id()]
-        head["d_b"].store(-pairs.diagonal(KK, thread_id()) * slopes.beta(head, head["b"].load()))
+    with keys.finishing():
+        head = stretch[token := thread_id() % STRETCH]
+        b = head["b"].load()
+        _store_d_a(lane, keys)
+        with when((thread_id() < STRETCH) & stretch.has(token)):
+            head["d_b"].store(-pairs.diagonal(KK, token) * slopes.beta(head, b))
 
 
 def _parameters(lane: Lane, keys: Keys) -> list[Value]:
@@ -83,7 +87,7 @@ def _across_chunks(lane: Lane, found: products.Products, pairs: Pairs, planes: P
     """From the stretch to its halves, and from those to the chunks."""
     spacing, own = lane.layout.column_spacing, functools.reduce(operator.mul, _load(planes, planes.decays, lane))
     with_k = columns_of([-tile for tile in found.state_d_updates])
-    d_decay = lane_sum(_total(columns_of([found.state_d_state])), distances(QUARTETS, spacing))
+    d_decay = lane_sum(found.state_d_state, distances(QUARTETS, spacing))
     d = _Gradients(columns_of(found.state_d_outputs), with_k, columns_of(found.d_state_residuals), d_decay)
     partner = swap(own, spacing)
     is_outer = (lane.quartet == 0) | (lane.quartet == QUARTETS - 1)
@@ -107,17 +111,24 @@ def _cross(
     from_start, d_other, to_end = [], [], d.k_to_end
     for matrix, gradients in ((QK, d.q_from_start), (KK, d.k_from_start)):
         xs = times(_load(planes, select(is_later, planes.q + matrix, planes.k), lane), factors)
-        d_other.append(select(is_later, _dot(xs, gradients), _dot(xs, to_end) if matrix == QK else 0.0))
-        found = columns_of(_multiply([split(tile, 2) for tile in as_tiles(xs)], pairs, matrix, distance))
-        from_start.append([select(is_later, fma(y, other, z), y) for y, z in zip(gradients, found, strict=True)])
-        added = (fma(y, other, z) if matrix == QK else y + z for y, z in zip(to_end, found, strict=True))
-        to_end = [select(is_later, y, z) for y, z in zip(to_end, added, strict=True)]
+        own, idle = _traded(is_later, to_end, gradients)  # So that the product needs no accumulators besides.
+        has_more = is_later | (matrix == QK)
+        d_other.append(select(has_more, _dot(xs, own), 0.0))
+        totals = as_tiles([x * select(has_more, other, 1.0) for x in own])
+        schedule_fence()  # Or ptxas would start on the products before the trade has freed their registers.
+        found = _multiply([split(tile, 2) for tile in as_tiles(xs)], totals, pairs, matrix, distance)
+        to_end, gradients = _traded(is_later, columns_of(found), idle)
+        from_start.append(gradients)
     d_own = swap(lane_sum(_total(d_other), distances(distance, spacing)), distance * spacing)
     return _Gradients(from_start[QK], from_start[KK], to_end, fma(other, d.decay, d_own))
 
 
-def _multiply(xs: Sequence[list[Value]], pairs: Pairs, matrix: int, distance: int) -> list[Value]:
-    totals = [FragmentLayout.here().zeros()] * TILES
+def _traded(condition: Value, xs: list[Value], ys: list[Value]) -> tuple[list[Value], list[Value]]:
+    both = list(zip(xs, ys, strict=True))
+    return [select(condition, y, x) for x, y in both], [select(condition, x, y) for x, y in both]
+
+
+def _multiply(xs: Sequence[list[Value]], totals: list[Value], pairs: Pairs, matrix: int, distance: int) -> list[Value]:
     for step in in_steps(range(TILES)):
         for down in range(TILES):
             both = [xs[i] for i in step], [pairs.across(matrix, distance, down, i) for i in step]
@@ -168,10 +179,7 @@ def _pop(cell: Cell) -> Value:
 
 
 def _dot(xs: Sequence[Value], ys: Sequence[Value]) -> Value:
-    total = xs[0] * ys[0]
-    for x, y in zip(xs[1:], ys[1:], strict=True):
-        total = fma(x, y, total)
-    return total
+    return add_dot(xs[0] * ys[0], xs[1:], ys[1:])
 
 
 def _total(xs: Iterable[Value]) -> Value:

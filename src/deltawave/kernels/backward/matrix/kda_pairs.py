@@ -11,7 +11,7 @@ from deltawave.compiler.tensor import Tensor
 from deltawave.compiler.values import Index, Value, concat, select
 from deltawave.kernels.backward.matrix.checkpoints import CHUNKS
 from deltawave.kernels.backward.matrix.lane import QUARTET, TILES, Lane
-from deltawave.kernels.backward.matrix.memory import stage
+from deltawave.kernels.backward.matrix.memory import pair_memory
 from deltawave.kernels.backward.matrix.products import Products
 from deltawave.kernels.prefill.spec import CHUNK
 
@@ -20,7 +20,7 @@ QK, KK = range(2)
 
 class Pairs:
     """Those within a chunk are f32. Those across chunks are split, and mirrored above the diagonal, so that one product
-    serves both the earlier tokens and the later ones. They take the stages' place."""
+    serves both the earlier tokens and the later ones. They take the place of two blocks."""
 
     def __init__(self, lane: Lane) -> None:
         self._layout = layout = lane.layout
@@ -29,7 +29,7 @@ class Pairs:
         self._within = replace(within, strides=(*within.strides[:2], CHUNK, 1))
         """`[matrix, chunk, column, row]`."""
         sizes = 2 * TILES**2 * SIDE**2, TILES**2 * SIDE**2, TILES * SIDE**2, SIDE**2, SIDE * layout.rows, layout.width
-        self._across = replace(stage(lane.request, 0).memory, strides=(*sizes, 1))
+        self._across = replace(pair_memory(lane.args), strides=(*sizes, 1))
         """`[matrix, half, row of tiles, column of tiles, a lane's rows, its columns]`."""
 
     def store(self, lane: Lane, products: Products) -> None:

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 
-from deltawave.compiler.control import thread_id
+from deltawave.compiler.control import thread_id, when
 from deltawave.compiler.ir import F32, I32
 from deltawave.compiler.maths import fma
 from deltawave.compiler.shared_tile import RUN
 from deltawave.compiler.tensor import Tensor
 from deltawave.compiler.trace import current
-from deltawave.compiler.values import Index, Value, as_value, scalar_argument
+from deltawave.compiler.values import Index, Mask, Value, as_value, scalar_argument
 from deltawave.kernels.backward.matrix.checkpoints import STRETCH
 from deltawave.kernels.backward.matrix.lane import Lane, waves
 from deltawave.kernels.backward.matrix.memory import Planes
@@ -23,7 +27,9 @@ from deltawave.kernels.layer.recurrence import inverse_length
 class Keys:
     def __init__(self, stretch: Chunk) -> None:
         self._stretch, self._args = stretch, stretch.head.args
-        self.team, self.planes = Team(self._args, thread_id(), self._args.request.key_dim), Planes(self._args)
+        request, self.planes = self._args.request, Planes(self._args)
+        run = RUN // 2 if request.kind == "kda" else RUN  # Most of what KDA's teams move is f32.
+        self.team = Team(self._args, thread_id(), request.key_dim, run)
         self.scales = Tensor.shared("key_scales", F32, 2, STRETCH)
         """Whatever q and k are multiplied by."""
 
@@ -34,17 +40,17 @@ class Keys:
         return [thread_id() // self.team.size + done for done in range(0, STRETCH, teams)]
 
     def load(self, name: str, token: Value) -> Value:
-        """With its low half, if it has one. Tokens and channels that do not exist are zeros."""
-        names = (x for x in (name, f"{name}_low") if x in self._args)
-        high, *low = (
-            self.team.load(self._stretch.unclamped(x, token), self._stretch.has(token), "uncached").to(F32)
-            for x in names
-        )
-        return high + low[0] if low else high
+        """Tokens and channels that do not exist are zeros."""
+        return _joined(self._halves(name, token))
+
+    def _halves(self, name: str, token: Value, mask: Mask = True) -> list[Value]:
+        """As they are stored: the high one, and the low one if there is one."""
+        views = (self._stretch.unclamped(x, token) for x in (name, f"{name}_low") if x in self._args)
+        return [self.team.load(view, self._stretch.has(token) & mask, "uncached") for view in views]
 
     def runs(self, x: Value) -> Iterator[tuple[Value, Value]]:
         """Each of a lane's after its first channel, whether or not that exists."""
-        return zip((start for start, _ in self.team.runs), x.split(RUN), strict=True)
+        return zip((start for start, _ in self.team.runs), x.split(self.team.run), strict=True)
 
     def keep_scale(self, name: str, token: Value, x: Value, factor: Value | None = None) -> Value:
         """The l2norm's, times the call's `scale` for q, and times any further factor."""
@@ -63,15 +69,22 @@ class Keys:
         for x, place in zip(gradients, places, strict=True):
             place.store(x)
 
-    def finish(self) -> None:
-        """A barrier has to precede it."""
-        results, stretch, team = [], self._stretch, self.team
-        for number, name in enumerate("qk"):
-            for token in self.tokens:
-                x, d_x = self.load(name, token), team.load(self.planes.line(number, token))
+    @contextmanager
+    def finishing(self) -> Iterator[None]:
+        """Store the sums after a key head's last `add` and a barrier. The body fills the wait for q and k."""
+        head, team, group = self._stretch.head, self.team, self._args.request.group
+        stretch, is_last = replace(self._stretch, head=replace(head, member=0)), group == 1 or head.member == group - 1
+        places = [(number, name, token) for number, name in enumerate("qk") for token in self.tokens]
+        inputs = [self._halves(name, token, is_last) for _, name, token in places]
+        yield
+        with when(is_last):
+            for (number, name, token), halves in zip(places, inputs, strict=True):
+                x, d_x = _joined(halves), team.load(self.planes.line(number, token))
                 if self._args.signature.l2norm:
-                    inverse = inverse_length(stretch.head, team.dot(x, x))
+                    inverse = inverse_length(head, team.dot(x, x))
                     d_x = fma(x, -inverse * (inverse * team.dot(x, d_x)), d_x)
-                results.append((stretch.unclamped(SHARES[name], token), d_x, stretch.has(token)))
-        for result in results:  # Last, since no load would be hoisted past one.
-            team.store(*result)
+                team.store(stretch.unclamped(SHARES[name], token), d_x, stretch.has(token))
+
+
+def _joined(halves: Sequence[Value]) -> Value:
+    return functools.reduce(operator.add, (x.to(F32) for x in halves))

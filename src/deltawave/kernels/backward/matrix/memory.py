@@ -11,6 +11,7 @@ from deltawave.compiler.matrix import SIDE
 from deltawave.compiler.shared_tile import BLOCK, SharedTile
 from deltawave.compiler.targets import Target
 from deltawave.compiler.tensor import Tensor
+from deltawave.compiler.trace import current
 from deltawave.compiler.values import Index, Value
 from deltawave.kernels.backward.matrix.checkpoints import STRETCH
 from deltawave.kernels.backward.matrix.lane import QUARTET, QUARTETS, TILES, Lane, locate_token, waves
@@ -26,24 +27,39 @@ _SMALL_BYTES = {"gdn": 3 << 10, "kda": 10 << 10}
 
 
 def staged(request: Request) -> tuple[str, ...]:
-    """What a stage has of the channels of v. Behind a norm, dO has a low half too."""
+    """What a block has of the channels of v. Behind a norm, dO has a low half too."""
     return "d_raw", "d_updates", "residuals", "d_updates_low", "residuals_low", *["d_raw_low"] * request.norm
 
 
-def stage(request: Request, number: Index) -> SharedTile:
-    """There are two. Once a head's blocks are done, their memory is free for its pairs."""
-    return SharedTile.shared("stages", 2, len(staged(request)) * TILES, 1)(number)
+def stage_blocks(signature: LayerSignature, target: Target) -> int:
+    """Of the channels of v, in each of the two stages. With two, the pairs leave the first free for the next head."""
+    movable = sum(math.prod(shape) * dtype.size for dtype, shape in _movable(signature).values())
+    return 2 if target.copies_async and movable <= _room(signature.request, target, 2) else 1
+
+
+def block_tile(args: LayerArguments, block: Index) -> SharedTile:
+    count = 2 * stage_blocks(args.signature, current().target)
+    return SharedTile.shared("stages", count, len(staged(args.request)) * TILES, 1)(block & (count - 1))
+
+
+def pair_memory(args: LayerArguments) -> Tensor:
+    """That of the last two blocks, which are done by then."""
+    return block_tile(args, -2).memory
 
 
 def workspace(signature: LayerSignature, target: Target) -> dict[str, Scratch]:
-    request, found = signature.request, {}
-    room = target.shared_bytes - _SMALL_BYTES[request.kind] - 2 * len(staged(request)) * STRETCH * BLOCK * BF16.size
+    room, found = _room(signature.request, target, stage_blocks(signature, target)), {}
     for name, (dtype, shape) in _movable(signature).items():
         if (size := math.prod(shape) * dtype.size) <= room:
             room -= size
         else:
             found[name] = Scratch(dtype, Formula.of("workgroups"), (1, *shape))
     return found
+
+
+def _room(request: Request, target: Target, blocks: int) -> int:
+    stage = blocks * len(staged(request)) * STRETCH * BLOCK * BF16.size
+    return target.shared_bytes - _SMALL_BYTES[request.kind] - 2 * stage
 
 
 def tensor(args: LayerArguments, name: str) -> Tensor:

@@ -22,7 +22,8 @@ from deltawave.kernels.plan import Launch, Plan, Scalars, Scratch, Variant
 from deltawave.kernels.prefill import passes as prefill
 from deltawave.kernels.prefill.family import PREFILL, REDO_TILE, nearest_fitting
 from deltawave.kernels.prefill.gpu.kernel import Work, chunked_kernel
-from deltawave.kernels.prefill.spec import ChunkSpec
+from deltawave.kernels.prefill.registers import SIMD_UNITS
+from deltawave.kernels.prefill.spec import ChunkSpec, ChunkTile
 
 
 def takes(signature: LayerSignature, target: Target, forward: Sequence[Choice]) -> bool:
@@ -33,7 +34,7 @@ def takes(signature: LayerSignature, target: Target, forward: Sequence[Choice]) 
 
 def plan(signature: LayerSignature, forward: Sequence[Choice], processors: int) -> Plan:
     """The scans take prefill's tiles for whole rows: that for few, and that for many."""
-    specs = [replace(x.spec, tile=x.spec.tile._replace(fused=False, pieces=False)) for x in forward[-2:]]
+    specs = [replace(x.spec, tile=_scan_tile(x.spec.tile)) for x in forward[-2:]]
     groups = specs[0].groups * (2 if _scans_together(signature) else 1)
 
     def select(rows: int, tokens: int) -> int:
@@ -41,6 +42,11 @@ def plan(signature: LayerSignature, forward: Sequence[Choice], processors: int) 
 
     bands = {select(0, 0), select(1, 1)}
     return Plan({x: functools.partial(_variant, signature, specs[x], processors) for x in bands}, select)
+
+
+def _scan_tile(tile: ChunkTile) -> ChunkTile:
+    """A scan's consumers need more registers than prefill's, which more producers would take from a whole head's."""
+    return tile._replace(fused=False, pieces=False, producers=min(tile.producers, SIMD_UNITS * tile.parts))
 
 
 def _variant(signature: LayerSignature, spec: ChunkSpec, processors: int) -> Variant:

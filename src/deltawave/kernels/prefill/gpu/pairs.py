@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeAlias
 from deltawave.compiler.control import Cell, pin, when
 from deltawave.compiler.ir import BF16, F16, F32, I32
 from deltawave.compiler.lanes import distances, lane_sum, swap
-from deltawave.compiler.maths import fma
+from deltawave.compiler.maths import add_dot
 from deltawave.compiler.matrix import SIDE, FragmentLayout, as_operand, in_steps, multiply_split, split
 from deltawave.compiler.shared_tile import SharedTile
 from deltawave.compiler.trace import current
@@ -91,7 +91,7 @@ class KdaPairs:
     def add(self, inputs: Mapping[str, Rows], decays: Rows) -> Runs:
         for name, total in self._own.items():
             if name[0] in inputs:
-                total.set(concat(map(_add_dot, total.get(), inputs[name[0]], inputs[name[1]])))
+                total.set(concat(map(add_dot, total.get(), inputs[name[0]], inputs[name[1]])))
         runs = Runs(self._layout, inputs, decays)
         for half, total in self._across.items():
             w, later = self._split(runs.w), {name: self._split(rows) for name, rows in runs.later.items()}
@@ -150,12 +150,6 @@ class Runs:
         before, after = select(is_first, 1.0, other), select(is_first, other, 1.0)
         self.later = {name: [x * before for x in rows] for name, rows in self.later.items()}
         self.w = [x * after for x in self.w]
-
-
-def _add_dot(total: Value, xs: Value, ys: Value) -> Value:
-    for x, y in zip(xs, ys, strict=True):
-        total = fma(x, y, total)
-    return total
 
 
 def _on_opposite_sides(half: int) -> Callable[[Value, Value], Value]:
