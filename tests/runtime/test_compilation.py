@@ -1,5 +1,6 @@
 """When kernels are compiled, and the cache that keeps them."""
 
+import dataclasses
 import os
 import subprocess
 import sys
@@ -263,3 +264,10 @@ def test_another_process_gives_the_same_code_whatever_surrounds_this_one(monkeyp
     else:
         tmp_path.rmdir()
     assert codegen._in_another_process(*arguments) == want
+
+
+def test_a_kernel_that_cannot_be_pickled_is_left_to_this_process():
+    class Local(int):
+        pass
+
+    assert codegen._in_another_process(dataclasses.replace(store_kernel(), threads=Local(1)), True) is None

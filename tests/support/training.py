@@ -59,10 +59,10 @@ def check_gradients(call, function=dw.gated_delta_rule):
 
 
 def kernels_of_a_step(target, monkeypatch, **layer):
-    """Those of a forward and a backward pass with 128/128 heads. None is compiled or run."""
+    """Those of a forward and a backward pass, by default with 128/128 heads. None is compiled or run."""
     runtime = SimulatorRuntime(target)
     runtime.compiles_ahead, runtime.simulate = False, lambda *arguments: None
     launches = watch_launches(runtime, monkeypatch)
     with running_on(runtime):
-        gradients(make_training(runtime, 2, edges=[0, 2], dims=(128, 128), **layer))
+        gradients(make_training(runtime, 2, edges=[0, 2], **{"dims": (128, 128)} | layer))
     return [kernel for kernel, _ in launches]

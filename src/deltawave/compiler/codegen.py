@@ -27,7 +27,7 @@ LLVM_VERSION: tuple[int, ...] = llvm.llvm_version_info
 
 _LOWERINGS: dict[str, type[Lowering]] = {"nvidia": NvptxLowering, "amd": AmdgpuLowering, "cpu": CpuLowering}
 _LONG_TEXT = 100_000
-"""So long a kernel takes several times as long to compile as Python takes to start."""
+"""So long a kernel takes about twice as long to compile as Python takes to start."""
 _CHILD = f"""
 import sys
 sys.path.append(sys.argv[1])
@@ -84,8 +84,9 @@ def _in_another_process(kernel: Kernel, as_text: bool) -> bytes | None:
     folders = [Path(file).parents[2] for file in (llvm.__file__, __file__)]
     # Isolated, since `sys.path` and the working folder may by now lead to other modules than this process imported.
     command = [sys.executable, "-I", "-S", "-B", "-c", _CHILD, *map(str, folders)]
-    question = pickle.dumps((dataclasses.replace(kernel), as_text))  # Less what it has cached.
-    with contextlib.suppress(OSError, subprocess.CalledProcessError, EOFError, pickle.UnpicklingError):
+    unpicklable = pickle.PickleError, AttributeError, TypeError
+    with contextlib.suppress(OSError, subprocess.CalledProcessError, EOFError, *unpicklable):
+        question = pickle.dumps((dataclasses.replace(kernel), as_text))  # Less what it has cached.
         done = subprocess.run(command, input=question, capture_output=True, check=True)
         code: bytes = pickle.loads(done.stdout.partition(_START)[2])
         return code

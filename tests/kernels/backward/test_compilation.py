@@ -60,3 +60,11 @@ def test_the_longest_kernel_compiles_to_the_same_code_in_another_process(arch, m
     kernel = max(backward_kernels(arch, monkeypatch, kind="kda", inputs=BF16), key=lambda kernel: len(kernel.text))
     assert kernel.arguments.size  # A launch has cached this, and it cannot be pickled.
     assert codegen._in_another_process(kernel, True) == codegen.compile_kernel(kernel, assembly=True)
+
+
+@pytest.mark.parametrize("kind", ["gdn", "kda"])
+@pytest.mark.slow
+def test_two_workgroups_of_small_heads_share_a_processor(kind, monkeypatch):
+    kernels = backward_kernels("sm_90", monkeypatch, kind=kind, heads=(32, 32), dims=(64, 128), inputs=BF16)
+    (stretch,) = (kernel for kernel in kernels if "stretch" in kernel.name)
+    assert 2 * stretch.shared_bytes <= GPU_TARGETS["sm_90"].shared_bytes

@@ -50,7 +50,7 @@ def _runs(target: Target) -> int:
 
 @functools.cache
 def weights_kernel(signature: LayerSignature, target: Target) -> Kernel:
-    """Workgroups take turns with the runs, since a few of them would be slow to read all of a small weight's terms."""
+    """The runs are dealt out to the workgroups in turn, so that a small weight's many terms keep many busy."""
     with Trace(target) as trace:
         args = LayerArguments(signature)
         pdl_wait()

@@ -61,7 +61,8 @@ class Checkpoint:
     def operand(self, strip: Value, first_row: Index, number: int) -> Value:
         """A strip of 16 channels, by the rows that a shared tile of values from `first_row` has in that tile."""
         rows, pieces = self._layout.rows, []
-        run, within = divmod(self._layout.row, SIDE // rows)  # Which of a scan lane's `column_runs` has the channel.
+        # The scan's lane that had these channels stored its `column_runs` side by side, each of `rows` channels.
+        run, within = divmod(self._layout.row, SIDE // rows)
         for start, _ in column_runs(number):
             exists = (strip < _tiles(self._request)) & (first_row + start < self._request.value_dim)
             view = self._memory[strip].starting_at((first_row + start).unsigned // rows)

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import replace
 
 from deltawave.compiler.control import barrier, publish_tiles, when
@@ -15,10 +14,10 @@ from deltawave.compiler.tensor import Tensor
 from deltawave.compiler.values import Value, as_value, select
 from deltawave.kernels.backward.matrix import products
 from deltawave.kernels.backward.matrix.checkpoints import STRETCH
-from deltawave.kernels.backward.matrix.fetch import Fetch
 from deltawave.kernels.backward.matrix.gdn_decays import Decays
 from deltawave.kernels.backward.matrix.keys import Keys
 from deltawave.kernels.backward.matrix.lane import QUARTET, TILES, Lane, Stretch, as_tiles, columns_of, times, waves
+from deltawave.kernels.backward.matrix.loader import Loader
 from deltawave.kernels.backward.matrix.memory import key_halves, key_tile, pair_memory
 
 _Q, _K = 0, TILES
@@ -27,28 +26,31 @@ _QK, _KK = 0, 2 * TILES
 """Subtiles of `_pairs`."""
 
 
-def take_head(lane: Lane, is_sent: Value, following: Callable[[], Stretch]) -> None:
-    fetch, keys = Fetch(lane, is_sent), Keys(lane.stretch)
+def take_head(lane: Lane, follows: Value, following: Callable[[], Stretch]) -> None:
+    loader, keys = Loader(lane, follows), Keys(lane.stretch)
     decays = Decays(lane, keys)
     with when(as_value(lane.stretch.head.member, I32) == 0):
         _stage_keys(lane, keys)
     decays.share_betas()
-    fetch.open()
+    loader.open()
     decays.share_factors()
 
-    found = products.multiply(lane, fetch, decays.betas)
-    fetch.send(following())
+    found = products.multiply(lane, loader, decays.betas)
+    loader.send(following())
     d_q, d_k = _through_states(lane, found, decays)
     _share_pairs(lane, found, decays)
     publish_tiles()
     barrier()
 
-    with _through_pairs(lane, keys, d_q, d_k):
-        fetch.announce(following())
+    pending = _through_pairs(lane, d_q, d_k)
+    loader.announce(following())
+    (d_q,), (as_later,), (as_earlier,) = (product.result() for product in pending)
+    keys.add(lane, columns_of(d_q), columns_of(list(map(Value.__add__, as_later, as_earlier))))
     barrier()
 
-    with keys.finishing():
-        decays.finish()
+    reloaded = keys.reload()
+    decays.finish()
+    keys.finish(reloaded)
 
 
 def _key_subtiles(lane: Lane) -> range:
@@ -121,9 +123,8 @@ def _through_states(lane: Lane, found: products.Products, decays: Decays) -> tup
     return as_tiles(d_q), as_tiles(list(map(Value.__add__, read, written)))
 
 
-@contextmanager
-def _through_pairs(lane: Lane, keys: Keys, d_q: Strip, d_k: Strip) -> Iterator[None]:
-    """Beside the body, add what each token gets as the later of a pair; and by the transposes, as the earlier."""
+def _through_pairs(lane: Lane, d_q: Strip, d_k: Strip) -> list[Product]:
+    """Add what q and k get as the later of a pair; and by the transposes, find what k gets as the earlier."""
     q, *k = (_strip(lane, subtile) for subtile in (_Q, *_key_subtiles(lane)))
 
     def terms(halves: list[Strip], matrix: int, transposed: bool = False) -> list[Term]:
@@ -131,7 +132,4 @@ def _through_pairs(lane: Lane, keys: Keys, d_q: Strip, d_k: Strip) -> Iterator[N
         return [Term([x], y + i) if transposed else Term([x], y, i) for xs, y in both for i, x in enumerate(xs)]
 
     as_later = [Product(_pairs(lane), terms(k, matrix), TILES, [total]) for matrix, total in ((_QK, d_q), (_KK, d_k))]
-    as_earlier = Product(_pairs(lane), terms([q], _QK, True) + terms(k, _KK, True), TILES, transposed=True)
-    yield
-    (d_q,), (d_k,), (more,) = (product.result() for product in (*as_later, as_earlier))
-    keys.add(lane, columns_of(d_q), columns_of(list(map(Value.__add__, d_k, more))))
+    return [*as_later, Product(_pairs(lane), terms([q], _QK, True) + terms(k, _KK, True), TILES, transposed=True)]

@@ -26,10 +26,10 @@ from deltawave.kernels.backward import slopes
 from deltawave.kernels.backward.decays import DecayedGradients, through_decays
 from deltawave.kernels.backward.matrix import gates, products
 from deltawave.kernels.backward.matrix.checkpoints import STRETCH
-from deltawave.kernels.backward.matrix.fetch import Fetch
 from deltawave.kernels.backward.matrix.kda_pairs import KK, QK, Pairs
 from deltawave.kernels.backward.matrix.keys import Keys
 from deltawave.kernels.backward.matrix.lane import QUARTETS, TILES, Lane, Stretch, as_tiles, columns_of, times
+from deltawave.kernels.backward.matrix.loader import Loader
 from deltawave.kernels.backward.matrix.memory import Planes
 from deltawave.kernels.layer import gate
 
@@ -43,11 +43,11 @@ class _Gradients(NamedTuple):
     decay: Value
 
 
-def take_head(lane: Lane, is_sent: Value, following: Callable[[], Stretch]) -> None:
-    fetch, keys, pairs, stretch = Fetch(lane, is_sent), Keys(lane.stretch), Pairs(lane), lane.stretch
+def take_head(lane: Lane, follows: Value, following: Callable[[], Stretch]) -> None:
+    loader, keys, pairs, stretch = Loader(lane, follows), Keys(lane.stretch), Pairs(lane), lane.stretch
     given = [(keys.load("q", x), keys.load("k", x), keys.load("a", x), stretch[x]["b"].load()) for x in keys.tokens]
     parameters, betas = _parameters(lane, keys), Tensor.shared("betas", F32, STRETCH)
-    fetch.open()
+    loader.open()
     for token, (q, k, a, b) in zip(keys.tokens, given, strict=True):
         beta = gate.beta(stretch.head, b)
         betas[token].store(beta, mask=thread_id() % keys.team.size == 0)
@@ -58,20 +58,20 @@ def take_head(lane: Lane, is_sent: Value, following: Callable[[], Stretch]) -> N
                 keys.planes.line(plane, token).starting_at(start).store(run)
     barrier()
 
-    found = products.multiply(lane, fetch, betas)
+    found = products.multiply(lane, loader, betas)
     pairs.store(lane, found)
     barrier()
-    fetch.send(following())
+    loader.send(following())
     _within_chunk(lane, keys, pairs, _across_chunks(lane, found, pairs, keys.planes))
-    fetch.announce(following())
+    loader.announce(following())
     barrier()
 
-    with keys.finishing():
-        head = stretch[token := thread_id() % STRETCH]
-        b = head["b"].load()
-        _store_d_a(lane, keys)
-        with when((thread_id() < STRETCH) & stretch.has(token)):
-            head["d_b"].store(-pairs.diagonal(KK, token) * slopes.beta(head, b))
+    reloaded, head = keys.reload(), stretch[token := thread_id() % STRETCH]
+    b = head["b"].load()
+    _store_d_a(lane, keys)
+    with when((thread_id() < STRETCH) & stretch.has(token)):
+        head["d_b"].store(-pairs.diagonal(KK, token) * slopes.beta(head, b))
+    keys.finish(reloaded)
 
 
 def _parameters(lane: Lane, keys: Keys) -> list[Value]:

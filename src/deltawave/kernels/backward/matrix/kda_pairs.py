@@ -20,7 +20,7 @@ QK, KK = range(2)
 
 class Pairs:
     """Those within a chunk are f32. Those across chunks are split, and mirrored above the diagonal, so that one product
-    serves both the earlier tokens and the later ones. They take the place of two blocks."""
+    serves both the earlier tokens and the later ones. They lie in `pair_memory`."""
 
     def __init__(self, lane: Lane) -> None:
         self._layout = layout = lane.layout

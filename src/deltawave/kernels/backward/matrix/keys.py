@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import replace
 
 from deltawave.compiler.control import thread_id, when
@@ -69,21 +69,27 @@ class Keys:
         for x, place in zip(gradients, places, strict=True):
             place.store(x)
 
-    @contextmanager
-    def finishing(self) -> Iterator[None]:
-        """Store the sums after a key head's last `add` and a barrier. The body fills the wait for q and k."""
-        head, team, group = self._stretch.head, self.team, self._args.request.group
-        stretch, is_last = replace(self._stretch, head=replace(head, member=0)), group == 1 or head.member == group - 1
-        places = [(number, name, token) for number, name in enumerate("qk") for token in self.tokens]
-        inputs = [self._halves(name, token, is_last) for _, name, token in places]
-        yield
-        with when(is_last):
-            for (number, name, token), halves in zip(places, inputs, strict=True):
+    def reload(self) -> list[list[Value]]:
+        """Start loading q and k for `finish`."""
+        return [self._halves(name, token, self._is_last) for name in "qk" for token in self.tokens]
+
+    def finish(self, reloaded: Sequence[Sequence[Value]]) -> None:
+        """After a key head's last `add`, and a barrier, store the sums."""
+        head, team = self._stretch.head, self.team
+        stretch = replace(self._stretch, head=replace(head, member=0))  # A key head has just one share.
+        places = itertools.product(enumerate("qk"), self.tokens)
+        with when(self._is_last):
+            for ((number, name), token), halves in zip(places, reloaded, strict=True):
                 x, d_x = _joined(halves), team.load(self.planes.line(number, token))
                 if self._args.signature.l2norm:
                     inverse = inverse_length(head, team.dot(x, x))
                     d_x = fma(x, -inverse * (inverse * team.dot(x, d_x)), d_x)
                 team.store(stretch.unclamped(SHARES[name], token), d_x, stretch.has(token))
+
+    @property
+    def _is_last(self) -> Mask:
+        group = self._args.request.group
+        return group == 1 or self._stretch.head.member == group - 1
 
 
 def _joined(halves: Sequence[Value]) -> Value:

@@ -26,6 +26,11 @@ def waves(request: Request) -> int:
     return TILES * math.ceil(request.key_dim / (TILES * SIDE))
 
 
+def residents(request: Request) -> int:
+    """How many workgroups share a processor."""
+    return MAX_KEY_DIM // (waves(request) * SIDE)
+
+
 def locate_token(request: Request, token: Value) -> tuple[Value, Value]:
     """Its tile, and its quartet there."""
     chunk, quartet = token // CHUNK, token % CHUNK // QUARTET

@@ -14,7 +14,7 @@ from deltawave.compiler.tensor import Tensor
 from deltawave.compiler.trace import current
 from deltawave.compiler.values import Index, Value
 from deltawave.kernels.backward.matrix.checkpoints import STRETCH
-from deltawave.kernels.backward.matrix.lane import QUARTET, QUARTETS, TILES, Lane, locate_token, waves
+from deltawave.kernels.backward.matrix.lane import QUARTET, QUARTETS, TILES, Lane, locate_token, residents, waves
 from deltawave.kernels.formula import Formula
 from deltawave.kernels.layer.arguments import LayerArguments
 from deltawave.kernels.layer.request import Request
@@ -22,6 +22,7 @@ from deltawave.kernels.layer.signature import LayerSignature
 from deltawave.kernels.plan import Scratch
 from deltawave.kernels.prefill.spec import CHUNK
 
+MOST_STAGE_BLOCKS = 2
 _SMALL_BYTES = {"gdn": 3 << 10, "kda": 10 << 10}
 """Of the tensors that are always shared, but for the stages. Tracing fails if they outgrow it."""
 
@@ -32,9 +33,11 @@ def staged(request: Request) -> tuple[str, ...]:
 
 
 def stage_blocks(signature: LayerSignature, target: Target) -> int:
-    """Of the channels of v, in each of the two stages. With two, the pairs leave the first free for the next head."""
+    """How many blocks each of the two stages has: more than one only if that displaces nothing from shared memory."""
     movable = sum(math.prod(shape) * dtype.size for dtype, shape in _movable(signature).values())
-    return 2 if target.copies_async and movable <= _room(signature.request, target, 2) else 1
+    needed = _fixed_bytes(signature.request, MOST_STAGE_BLOCKS) + movable
+    fits = needed * residents(signature.request) <= target.shared_bytes
+    return MOST_STAGE_BLOCKS if target.copies_async and fits else 1
 
 
 def block_tile(args: LayerArguments, block: Index) -> SharedTile:
@@ -43,12 +46,12 @@ def block_tile(args: LayerArguments, block: Index) -> SharedTile:
 
 
 def pair_memory(args: LayerArguments) -> Tensor:
-    """That of the last two blocks, which are done by then."""
+    """Once a head's blocks are done, its pairs take the stages' last two. Stages of two thus leave the first free."""
     return block_tile(args, -2).memory
 
 
 def workspace(signature: LayerSignature, target: Target) -> dict[str, Scratch]:
-    room, found = _room(signature.request, target, stage_blocks(signature, target)), {}
+    room, found = target.shared_bytes - _fixed_bytes(signature.request, stage_blocks(signature, target)), {}
     for name, (dtype, shape) in _movable(signature).items():
         if (size := math.prod(shape) * dtype.size) <= room:
             room -= size
@@ -57,9 +60,8 @@ def workspace(signature: LayerSignature, target: Target) -> dict[str, Scratch]:
     return found
 
 
-def _room(request: Request, target: Target, blocks: int) -> int:
-    stage = blocks * len(staged(request)) * STRETCH * BLOCK * BF16.size
-    return target.shared_bytes - _SMALL_BYTES[request.kind] - 2 * stage
+def _fixed_bytes(request: Request, blocks: int) -> int:
+    return _SMALL_BYTES[request.kind] + 2 * blocks * len(staged(request)) * STRETCH * BLOCK * BF16.size
 
 
 def tensor(args: LayerArguments, name: str) -> Tensor:

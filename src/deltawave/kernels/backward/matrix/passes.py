@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from deltawave.compiler.ir import BF16, I32
-from deltawave.compiler.matrix import SIDE
 from deltawave.compiler.targets import Target
 from deltawave.kernels.backward.last_passes import LastPasses
 from deltawave.kernels.backward.matrix import checkpoints, gates, lane, memory, scans
@@ -45,7 +44,7 @@ def plan(signature: LayerSignature, forward: Sequence[Choice], processors: int) 
 
 
 def _scan_tile(tile: ChunkTile) -> ChunkTile:
-    """A scan's consumers need more registers than prefill's, which more producers would take from a whole head's."""
+    """A scan's consumers need more registers than prefill's. Only a part of a head leaves room for many producers."""
     return tile._replace(fused=False, pieces=False, producers=min(tile.producers, SIMD_UNITS * tile.parts))
 
 
@@ -61,7 +60,7 @@ def _variant(signature: LayerSignature, spec: ChunkSpec, processors: int) -> Var
         Launch(stretch_kernel(wired, target.with_wgmma if spec.tile.wgmma else target), Formula.of("workgroups")),
         *last.launches,
     ]
-    items, resident = stretches * request.key_heads, processors * lane.MAX_KEY_DIM // (lane.waves(request) * SIDE)
+    items, resident = stretches * request.key_heads, processors * lane.residents(request)
     scalars: Scalars = {
         "workgroups": lambda rows, tokens: min(items({"rows": rows, "tokens": tokens}), resident),
         "stretch_heads": items,

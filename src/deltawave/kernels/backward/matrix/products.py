@@ -10,8 +10,8 @@ from deltawave.compiler.maths import add_dot
 from deltawave.compiler.shared_tile import RUN, Product, SharedTile, Strip, Term
 from deltawave.compiler.tensor import Tensor
 from deltawave.compiler.values import Index, Value, as_value, concat, constant
-from deltawave.kernels.backward.matrix.fetch import Fetch
 from deltawave.kernels.backward.matrix.lane import TILES, Lane
+from deltawave.kernels.backward.matrix.loader import Loader
 from deltawave.kernels.backward.matrix.memory import block_tile
 from deltawave.kernels.backward.operands import SHARES
 
@@ -33,17 +33,17 @@ class Products(NamedTuple):
     """-dU R^T, likewise."""
 
 
-def multiply(lane: Lane, fetch: Fetch, betas: Tensor) -> Products:
+def multiply(lane: Lane, loader: Loader, betas: Tensor) -> Products:
     """It stores the gradient of v on its way, and ends with a barrier."""
     layout, pairs = lane.layout, len(lane.pair_tiles[1])
     totals = [[Cell(layout.zeros()) for _ in range(count)] for count in (2 * TILES, TILES, pairs, pairs)]
-    both, checkpoints = Cell(constant(0.0, F32, layout.rows)), Cell(fetch.first_checkpoints)
-    with loop(0, fetch.blocks) as block:
+    both, checkpoints = Cell(constant(0.0, F32, layout.rows)), Cell(loader.first_checkpoints)
+    with loop(0, loader.blocks) as block:
         state, d_state = (x.split(layout.width) for x in checkpoints.get().split(2 * layout.width))
-        following = fetch.checkpoints(block + 1)
+        following = loader.checkpoints(block + 1)
         sums = zip(_terms(lane, block, state, d_state), totals, strict=True)
         products = [Product(*terms, len(cells), [[cell.get() for cell in cells]]) for terms, cells in sums]
-        for run in fetch.own_runs(lane.stretch, block):
+        for run in loader.own_runs(lane.stretch, block):
             high, low = (run.in_stage(x).load(RUN).to(F32) for x in (_D_UPDATES, _D_UPDATES_LOW))
             run.in_memory(SHARES["v"]).store(betas[run.token].load() * (high + low), mask=run.exists)
         for tiles in zip(state, d_state, strict=True):  # A matrix instruction would have to wait for the products.
@@ -51,7 +51,7 @@ def multiply(lane: Lane, fetch: Fetch, betas: Tensor) -> Products:
         for cells, product in zip(totals, products, strict=True):
             for cell, tile in zip(cells, product.result()[0], strict=True):
                 cell.set(tile)
-        fetch.move_to(as_value(block + 1, I32))
+        loader.move_to(as_value(block + 1, I32))
         checkpoints.set(following)
     with_state, with_d_state, d_qk, d_kk = ([cell.get() for cell in cells] for cells in totals)
     return Products(with_state[:TILES], with_state[TILES:], with_d_state, both.get(), d_qk, [-x for x in d_kk])

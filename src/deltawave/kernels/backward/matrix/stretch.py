@@ -31,7 +31,7 @@ def stretch_kernel(signature: LayerSignature, target: Target) -> Kernel:
         control.pdl_launch_dependents()
         control.pdl_wait()
         workgroups, left = count_argument("workgroups"), count_argument("stretch_heads") - group_id()
-        is_sent, take_head = Cell(constant(False, BOOL)), (kda if request.kind == "kda" else gdn).take_head
+        follows, take_head = Cell(constant(False, BOOL)), (kda if request.kind == "kda" else gdn).take_head
         with loop(0, (left + workgroups - 1).unsigned // workgroups) as turn:
             place = _locate(args, as_value(turn, I32), workgroups)
             stretch = _stretch(args, place)
@@ -39,11 +39,11 @@ def stretch_kernel(signature: LayerSignature, target: Target) -> Kernel:
                 member = control.opaque(counter)  # Or each tensor's address would step along in registers.
                 with control.fresh_threads(stretch.number + member):
                     lane = Lane(_stretch(args, place, member), control.wave_id())
-                    take_head(lane, is_sent.get(), functools.partial(_following, args, place, member))
-                is_sent.set(True)
+                    take_head(lane, follows.get(), functools.partial(_following, args, place, member))
+                follows.set(True)
             with when(stretch.start >= stretch.stop):
                 gates.clear_terms(_stretch(args, place))
-                is_sent.set(False)
+                follows.set(False)
     return trace.finish(
         f"{request.kind}_backward_stretch",
         threads=waves(request) * target.wave_size,

@@ -18,15 +18,15 @@ from deltawave.compiler.trace import current
 from deltawave.compiler.values import Index, Value, as_value, concat
 from deltawave.kernels.backward.matrix.checkpoints import STRETCH, Checkpoint
 from deltawave.kernels.backward.matrix.lane import QUARTET, TILES, Lane, Stretch, locate_token, waves
-from deltawave.kernels.backward.matrix.memory import block_tile, stage_blocks, staged
+from deltawave.kernels.backward.matrix.memory import MOST_STAGE_BLOCKS, block_tile, stage_blocks, staged
 from deltawave.kernels.prefill.spec import LINE_BYTES
 
 _CHECKPOINTS = "states", "d_states"
-_FIRST_ROWS = 2 * BLOCK
-"""Of a checkpoint, which the head before announces."""
+_FIRST_ROWS = 64
+"""Of a checkpoint, which the head before announces. The head itself announces the rest."""
 
 
-class Run(NamedTuple):
+class BlockRun(NamedTuple):
     """16 bytes of a block."""
 
     stretch: Stretch
@@ -37,7 +37,7 @@ class Run(NamedTuple):
     @property
     def exists(self) -> Value:
         size = self.stretch.head.args.request.value_dim
-        return self.stretch.has(self.token) & (size % (2 * BLOCK) == 0 or self._channel < size)
+        return self.stretch.has(self.token) & (size % (MOST_STAGE_BLOCKS * BLOCK) == 0 or self._channel < size)
 
     def in_memory(self, name: str) -> Tensor:
         return self.stretch.unclamped(name, self.token).starting_at(self._channel)
@@ -53,18 +53,20 @@ class Run(NamedTuple):
         return self.number * RUN + self.block * BLOCK
 
 
-class Fetch:
-    """Loads start in the constructor, and are due at `open`. Other work can fill the wait."""
+class Loader:
+    """A head's first stage and first checkpoints are in place after `open`. Other work can fill the wait for them."""
 
-    def __init__(self, lane: Lane, is_sent: Value) -> None:
-        """`is_sent` says whether another head came just before, and called `send`."""
+    def __init__(self, lane: Lane, follows: Value) -> None:
+        """`follows` says whether the workgroup comes straight from another head."""
         self._lane, self._threads = lane, waves(lane.request) * current().target.wave_size
         self.blocks = math.ceil(lane.request.value_dim / BLOCK)
         self._span = stage_blocks(lane.args.signature, current().target)
+        """A stage's blocks."""
         self._sends = self._span > 1
-        with when(~is_sent if self._sends else True):
+        """Whether a head fills the next one's first stage, which its pairs then leave free."""
+        with when(~follows if self._sends else True):
             self._copy(lane.stretch, 0)
-        if self._sends:  # It has landed, and a later fence would also wait for the other loads.
+        if self._sends:  # It has mostly landed, and a later fence would also wait for the other loads.
             _await_stage()
             schedule_fence()
         self.first_checkpoints = self.checkpoints(0)
@@ -103,7 +105,9 @@ class Fetch:
     def announce(self, following: Stretch) -> None:
         """Call the rest of what that head needs first into the L2 cache."""
         request = self._lane.request
-        sizes = {"a": request.decays, "b": 1} | dict.fromkeys(() if self._sends else staged(request), 1)
+        sizes = {"a": request.decays, "b": 1}
+        if not self._sends:
+            sizes |= dict.fromkeys(staged(request), BLOCK)
         keys = {name: request.key_dim for name in ("q", "k", "q_low", "k_low") if name in self._lane.args}
         with when(following.start < following.stop):
             self._announce_checkpoints(following, slice(_FIRST_ROWS))
@@ -111,11 +115,11 @@ class Fetch:
             with when(request.kind == "kda" or as_value(following.head.member, I32) == 0):
                 self._announce_lines(following, keys)
 
-    def own_runs(self, stretch: Stretch, block: Index) -> Iterator[Run]:
+    def own_runs(self, stretch: Stretch, block: Index) -> Iterator[BlockRun]:
         across = BLOCK // RUN
         with when(self._threads <= STRETCH * across or thread_id() < STRETCH * across):
             for done in range(0, STRETCH, self._threads // across):
-                yield Run(stretch, block, thread_id() // across + done, thread_id() % across)
+                yield BlockRun(stretch, block, thread_id() // across + done, thread_id() % across)
 
     def _copy(self, stretch: Stretch, first: Index) -> None:
         """The stage that starts with this block. Tokens past the row's end get zeros."""
