@@ -27,7 +27,7 @@ def waves(request: Request) -> int:
 
 
 def residents(request: Request) -> int:
-    """How many workgroups share a processor."""
+    """How many workgroups a processor has registers for. Its shared memory may hold fewer."""
     return MAX_KEY_DIM // (waves(request) * SIDE)
 
 

@@ -1,7 +1,7 @@
 """How a head's inputs reach the stretch kernel. dO, dU and R pass through two stages, in blocks of the channels of v.
 
 All workgroups together read about as much for one head as the L2 cache holds. What is announced to it long before its
-use is evicted again, so a head announces only what the next needs at once, and does so near its own end.
+use is evicted again, so near its end, a head announces only what the next needs at once.
 """
 
 from __future__ import annotations
@@ -54,7 +54,7 @@ class BlockRun(NamedTuple):
 
 
 class Loader:
-    """A head's first stage and first checkpoints are in place after `open`. Other work can fill the wait for them."""
+    """A head's first stage and first checkpoints are in place after `open`. Other work can come before that."""
 
     def __init__(self, lane: Lane, follows: Value) -> None:
         """`follows` says whether the workgroup comes straight from another head."""

@@ -24,7 +24,7 @@ from deltawave.kernels.prefill.spec import CHUNK
 
 MOST_STAGE_BLOCKS = 2
 _SMALL_BYTES = {"gdn": 3 << 10, "kda": 10 << 10}
-"""Of the tensors that are always shared, but for the stages. Tracing fails if they outgrow it."""
+"""Of the tensors that are always shared, but for the stages."""
 
 
 def staged(request: Request) -> tuple[str, ...]:
@@ -33,7 +33,7 @@ def staged(request: Request) -> tuple[str, ...]:
 
 
 def stage_blocks(signature: LayerSignature, target: Target) -> int:
-    """How many blocks each of the two stages has: more than one only if that displaces nothing from shared memory."""
+    """How many blocks each of the two stages has: more than one only if shared memory still holds all `residents`."""
     movable = sum(math.prod(shape) * dtype.size for dtype, shape in _movable(signature).values())
     needed = _fixed_bytes(signature.request, MOST_STAGE_BLOCKS) + movable
     fits = needed * residents(signature.request) <= target.shared_bytes
