@@ -123,8 +123,11 @@ class Ahead:
     def __init__(self, values: Sequence[Value]) -> None:
         self._cells = [Cell(value) for value in values]
 
+    def get(self) -> list[Value]:
+        return [cell.get() for cell in self._cells]
+
     def replace(self, values: Sequence[Value]) -> list[Value]:
-        earlier = [cell.get() for cell in self._cells]
+        earlier = self.get()
         for cell, value in zip(self._cells, values, strict=True):
             cell.set(value)
         return earlier

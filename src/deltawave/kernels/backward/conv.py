@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from deltawave.compiler.control import Cell, group_id, loop, pdl_wait, when
 from deltawave.compiler.ir import F32, I32, Kernel
-from deltawave.compiler.maths import clamp, fma
+from deltawave.compiler.maths import add_dot, clamp, fma
 from deltawave.compiler.targets import Target
 from deltawave.compiler.trace import Trace, current
 from deltawave.compiler.values import Index, Mask, Value, as_value, constant, select
@@ -94,9 +94,7 @@ def _through_conv(run: _Run, row: Row, stretch: Value, left: Value) -> None:
                 d_bias.set(select(is_own, d_bias.get() + d_linear, d_bias.get()))
                 for total, x in zip(d_weights, window, strict=True):
                     total.set(select(is_own, fma(d_linear, x, total.get()), total.get()))
-                d_x = zeros
-                for weight, d_later in zip(conv.weights, reversed(slide_in(d_past, d_linear)), strict=True):
-                    d_x = fma(weight.to(F32), d_later, d_x)
+                d_x = add_dot(zeros, (x.to(F32) for x in conv.weights), reversed(slide_in(d_past, d_linear)))
                 run.store(i - delay, d_x, mask=(i >= delay) & (steps > i))
                 with when(starts_row & (i < delay)):
                     args["d_taps"][row.number].transposed[i].starting_at(history.channel).store(d_x)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from deltawave.compiler.control import Cell, when
 from deltawave.compiler.ir import F32
-from deltawave.compiler.maths import LOG2_E, exp2, fma, reciprocal, silu
+from deltawave.compiler.maths import LOG2_E, add_dot, exp2, fma, reciprocal, silu
 from deltawave.compiler.tensor import Tensor
 from deltawave.compiler.values import Index, Mask, Value, concat, constant, select
 from deltawave.kernels.layer.arguments import Arguments, Head, LayerArguments
@@ -28,10 +28,7 @@ class Filter:
         return silu(self.linear(inputs))
 
     def linear(self, inputs: Sequence[Value]) -> Value:
-        total = self.bias
-        for weight, x in zip(self.weights, inputs, strict=True):
-            total = fma(weight.to(F32), x.to(F32), total)
-        return total
+        return add_dot(self.bias, (x.to(F32) for x in self.weights), (x.to(F32) for x in inputs))
 
 
 class SlidingFilter:
@@ -41,9 +38,7 @@ class SlidingFilter:
         self._bias, self._weights = loaded.bias * -LOG2_E, [x.to(F32) * -LOG2_E for x in loaded.weights]
 
     def __call__(self, inputs: Sequence[Value]) -> Value:
-        power = self._bias
-        for weight, x in zip(self._weights, inputs, strict=True):
-            power = fma(weight, x, power)
+        power = add_dot(self._bias, self._weights, inputs)
         return power * reciprocal(fma(exp2(power), -LOG2_E, -LOG2_E))
 
     def slide(self, past: Sequence[Cell], inputs: Sequence[Value]) -> list[Value]:

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from deltawave.compiler.control import loop, thread_id
 from deltawave.compiler.tensor import Tensor
-from deltawave.compiler.trace import current
 from deltawave.compiler.values import Index, Value
-from deltawave.kernels.backward.matrix.lane import Stretch, waves
+from deltawave.kernels.backward.matrix.lane import Stretch, threads, waves
 from deltawave.kernels.backward.operands import PARTIALS
 from deltawave.kernels.layer.arguments import LayerArguments
 from deltawave.kernels.layer.request import Request
@@ -24,8 +23,8 @@ def terms(args: LayerArguments, name: str, stretch: Value, number: Index = 0) ->
 
 def clear_terms(stretch: Stretch) -> None:
     """Those of a key head's stretch without tokens."""
-    args, request, lanes = stretch.head.args, stretch.head.args.request, current().target.wave_size
+    args, request = stretch.head.args, stretch.head.args.request
     for name, size in (("A_log", request.group), ("dt_bias", request.group * request.decays)):
         if name in args:
-            with loop(0, terms_per_stretch(request)) as number, loop(thread_id(), size, waves(request) * lanes) as i:
+            with loop(0, terms_per_stretch(request)) as number, loop(thread_id(), size, threads(request)) as i:
                 terms(args, name, stretch.number, number)[stretch.head.key_head * size + i].store(0.0)

@@ -13,10 +13,9 @@ from deltawave.compiler.ir import F32, I32
 from deltawave.compiler.maths import fma
 from deltawave.compiler.shared_tile import RUN
 from deltawave.compiler.tensor import Tensor
-from deltawave.compiler.trace import current
 from deltawave.compiler.values import Index, Mask, Value, as_value, scalar_argument
 from deltawave.kernels.backward.matrix.checkpoints import STRETCH
-from deltawave.kernels.backward.matrix.lane import Lane, waves
+from deltawave.kernels.backward.matrix.lane import Lane, threads
 from deltawave.kernels.backward.matrix.memory import Planes
 from deltawave.kernels.backward.operands import SHARES
 from deltawave.kernels.layer.chunk import Chunk
@@ -36,7 +35,7 @@ class Keys:
     @property
     def tokens(self) -> list[Value]:
         """This lane's team's."""
-        teams = waves(self._args.request) * current().target.wave_size // self.team.size
+        teams = threads(self._args.request) // self.team.size
         return [thread_id() // self.team.size + done for done in range(0, STRETCH, teams)]
 
     def load(self, name: str, token: Value) -> Value:

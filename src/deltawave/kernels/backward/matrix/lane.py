@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from deltawave.compiler.matrix import SIDE, FragmentLayout
 from deltawave.compiler.tensor import Tensor
+from deltawave.compiler.trace import current
 from deltawave.compiler.values import Value, concat
 from deltawave.kernels.backward.matrix.checkpoints import STRETCH
 from deltawave.kernels.layer.chunk import Chunk
@@ -24,6 +25,10 @@ MAX_KEY_DIM = 8 * SIDE
 def waves(request: Request) -> int:
     """One for each strip of 16 channels."""
     return TILES * math.ceil(request.key_dim / (TILES * SIDE))
+
+
+def threads(request: Request) -> int:
+    return waves(request) * current().target.wave_size
 
 
 def residents(request: Request) -> int:

@@ -17,7 +17,7 @@ from deltawave.compiler.tensor import Tensor
 from deltawave.compiler.trace import current
 from deltawave.compiler.values import Index, Value, as_value, concat
 from deltawave.kernels.backward.matrix.checkpoints import STRETCH, Checkpoint
-from deltawave.kernels.backward.matrix.lane import QUARTET, TILES, Lane, Stretch, locate_token, waves
+from deltawave.kernels.backward.matrix.lane import QUARTET, TILES, Lane, Stretch, locate_token, threads
 from deltawave.kernels.backward.matrix.memory import MOST_STAGE_BLOCKS, block_tile, stage_blocks, staged
 from deltawave.kernels.prefill.spec import LINE_BYTES
 
@@ -58,7 +58,7 @@ class Loader:
 
     def __init__(self, lane: Lane, follows: Value) -> None:
         """`follows` says whether the workgroup comes straight from another head."""
-        self._lane, self._threads = lane, waves(lane.request) * current().target.wave_size
+        self._lane, self._threads = lane, threads(lane.request)
         self.blocks = math.ceil(lane.request.value_dim / BLOCK)
         self._span = stage_blocks(lane.args.signature, current().target)
         """A stage's blocks."""

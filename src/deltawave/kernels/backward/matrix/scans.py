@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 
-from deltawave.compiler.control import Cell, group_id, when
+from deltawave.compiler.control import Ahead, Cell, group_id, when
 from deltawave.compiler.ir import BOOL, F32, I32
 from deltawave.compiler.maths import dot, maximum
 from deltawave.compiler.matrix import in_steps, multiply, split
@@ -130,7 +130,7 @@ class _ReverseConsumer(_ScanConsumer):
     def __init__(self, scan: _Scan, wave: Value) -> None:
         super().__init__(scan, wave)
         last = scan.chunk(as_value(scan.row.first_token, I32), scan.row.stop_token)
-        self._lows = list(map(Cell, self._load_lows(last)))
+        self._lows = Ahead(self._load_lows(last))
         self._squares, self._cancels = Cell(constant(0.0, F32)), Cell(constant(False, BOOL))
 
     def advance(self, chunk: Chunk, stage: Stage) -> None:
@@ -142,15 +142,14 @@ class _ReverseConsumer(_ScanConsumer):
         refinement = self._read_low_halves(stage, state)
         decay, with_keys = stage.decay.load(), self._start_reading(stage, state, spec.keys_to_end, 1, refinement)
         d_outputs = self._values(stage)
-        if lows := [cell.get() for cell in self._lows]:
+        if lows := self._lows.get():
             d_outputs = [x + low.to(F32) for x, low in zip(d_outputs, self._as_tiles(lows), strict=True)]
         terms = [Term(half, 1) for half in left_operands(d_outputs, halves)]
         terms += [Term(half, 0) for half in left_operands([x for (x,) in with_keys.result()], spec.halves)]
 
         solved = Product(stage.solved, terms, 2, transposed=True)  # By the high halves, and by the low.
         # Only now, since a wait for the last loads would also be one for these.
-        for cell, low in zip(self._lows, self._load_lows(replace(chunk, start=chunk.start - CHUNK)), strict=True):
-            cell.set(low)
+        self._lows.replace(self._load_lows(replace(chunk, start=chunk.start - CHUNK)))
         self._decay(stage, state, decay)
         scaled = [x * self._scales(stage, 0) for x in d_outputs]
         terms = split_terms(scaled, spec.halves, spec.subtiles_of("q")[: spec.halves])

@@ -5,7 +5,17 @@ from __future__ import annotations
 import functools
 import math
 
-from deltawave.compiler.control import Cell, barrier, group_id, loop, pdl_launch_dependents, pdl_wait, wave_id, when
+from deltawave.compiler.control import (
+    Ahead,
+    Cell,
+    barrier,
+    group_id,
+    loop,
+    pdl_launch_dependents,
+    pdl_wait,
+    wave_id,
+    when,
+)
 from deltawave.compiler.ir import BF16, I32, Kernel
 from deltawave.compiler.maths import minimum
 from deltawave.compiler.matrix import SIDE, FragmentLayout, as_operand, multiply_split, split, split_operand
@@ -103,7 +113,7 @@ def chain_kernel(signature: LayerSignature, target: Target) -> Kernel:
         last = tiles.pieces.last
         with when((last > 1) & tiles.pieces.row.live):
             # If a wave has just one batch in each step, it loads that a step ahead.
-            ahead = [Cell(x) for x in tiles.factors(1, 0, batch, wave)] if columns == batch else []
+            ahead = Ahead(tiles.factors(1, 0, batch, wave) if columns == batch else [])
             with loop(wave, columns, waves) as column:
                 tiles.share(0, column, tiles.load(0, column))
             with loop(1, last) as ordinal:
@@ -111,11 +121,10 @@ def chain_kernel(signature: LayerSignature, target: Target) -> Kernel:
                 with loop(wave, columns, waves) as column:
                     totals = [Cell(x) for x in tiles.load(ordinal, column)]
                     with loop(0, columns, batch) as first:
-                        factors = [x.get() for x in ahead] or tiles.factors(ordinal, first, batch, column)
+                        factors = (held := ahead.get()) or tiles.factors(ordinal, first, batch, column)
                         operands = [split_operand(factor, 2) for factor in factors]
-                        following = tiles.factors(minimum(as_value(ordinal + 1, I32), last - 1), 0, len(ahead), column)
-                        for cell, factor in zip(ahead, following, strict=True):
-                            cell.set(factor)
+                        following = minimum(as_value(ordinal + 1, I32), last - 1)
+                        ahead.replace(tiles.factors(following, 0, len(held), column))
                         for strip, total in enumerate(totals):
                             states = (tiles.shared(ordinal - 1, strip, first + i) for i in range(batch))
                             total.set(total.get() + _sum_of_products(list(states), operands))
